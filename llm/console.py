@@ -1,0 +1,38 @@
+"""Messages and progress bars. All go to stderr, so that stdout holds results alone."""
+
+import sys
+from collections.abc import Iterable
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def progress(items: Iterable[T], stage: str, total: int | None = None) -> Iterable[T]:
+    """Yields `items` under a bar named `stage`. A log file gets an update every 30 seconds."""
+    return tqdm(
+        items,
+        desc=f"{stage:<10}",
+        total=total,
+        file=sys.stderr,
+        mininterval=0.1 if sys.stderr.isatty() else 30,
+        maxinterval=60,
+        bar_format="{desc} {bar:30} {n_fmt}/{total_fmt} [{elapsed}<{remaining}]",
+    )
+
+
+def size(count: float) -> str:
+    """A number of bytes in decimal units."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.{2 if unit == 'GB' else 1}f} {unit}"
+    return f"{count:.0f} B"
