@@ -1,0 +1,235 @@
+#include "base/json.h"
+
+#include <cmath>
+#include <cstdio>
+#include <locale>
+#include <sstream>
+
+#include "base/error.h"
+
+namespace qnn_llama {
+
+class Json::Parser {
+ public:
+  explicit Parser(std::string_view text) : text_(text) {}
+
+  Json document() {
+    Json root = value("", 0);
+    skip_space();
+    if (at_ != text_.size()) fail("text after the value");
+    return root;
+  }
+
+ private:
+  // Every element of an array gets a copy of its key, so that copy is kept short.
+  static constexpr size_t kInheritedKey = 32;
+
+  [[noreturn]] void fail(const char* what) const {
+    throw Error(Code::kBadFile, cat("invalid JSON at byte ", at_, ": ", what));
+  }
+
+  char peek() const { return at_ < text_.size() ? text_[at_] : '\0'; }
+
+  bool take(std::string_view word) {
+    if (text_.substr(at_, word.size()) != word) return false;
+    at_ += word.size();
+    return true;
+  }
+
+  void skip_space() {
+    while (peek() == ' ' || peek() == '\n' || peek() == '\r' || peek() == '\t') ++at_;
+  }
+
+  bool take_mark(std::string_view mark) {
+    skip_space();
+    return take(mark);
+  }
+
+  Json value(std::string key, int depth) {
+    if (depth > kMaxDepth) fail("nested too deeply");
+    Json out;
+    out.key_ = std::move(key);
+    if (take_mark("{")) {
+      object(out, depth);
+    } else if (take("[")) {
+      array(out, depth);
+    } else if (take("\"")) {
+      out.type_ = Type::kString;
+      out.string_ = string();
+    } else if (take("true")) {
+      out.type_ = Type::kBool;
+      out.number_ = 1;
+    } else if (take("false")) {
+      out.type_ = Type::kBool;
+    } else if (!take("null")) {
+      out.type_ = Type::kNumber;
+      out.number_ = number();
+    }
+    return out;
+  }
+
+  void object(Json& out, int depth) {
+    out.type_ = Type::kObject;
+    if (take_mark("}")) return;
+    do {
+      if (!take_mark("\"")) fail("expected a key");
+      std::string key = string();
+      if (!take_mark(":")) fail("expected ':'");
+      out.children_.push_back(value(std::move(key), depth + 1));
+    } while (take_mark(","));
+    if (!take("}")) fail("expected ',' or '}'");
+  }
+
+  void array(Json& out, int depth) {
+    out.type_ = Type::kArray;
+    if (take_mark("]")) return;
+    do {
+      out.children_.push_back(value(out.key_.substr(0, kInheritedKey), depth + 1));
+    } while (take_mark(","));
+    if (!take("]")) fail("expected ',' or ']'");
+  }
+
+  void digits() {
+    const size_t start = at_;
+    while (peek() >= '0' && peek() <= '9') ++at_;
+    if (at_ == start) fail("expected a value");
+  }
+
+  double number() {
+    const size_t start = at_;
+    take("-");
+    if (!take("0")) digits();
+    if (take(".")) digits();
+    if (take("e") || take("E")) {
+      if (!take("+")) take("-");
+      digits();
+    }
+    // strtod would follow the app's locale, and Android's from_chars takes no doubles.
+    std::istringstream stream(std::string(text_.substr(start, at_ - start)));
+    stream.imbue(std::locale::classic());
+    double result = 0;
+    if (!(stream >> result)) fail("a number out of range");
+    return result;
+  }
+
+  // Reads from after the opening quote.
+  std::string string() {
+    std::string out;
+    while (!take("\"")) {
+      if (static_cast<unsigned char>(peek()) < 0x20) fail("an unterminated string");
+      if (take("\\u")) {
+        append_utf8(code_point(), out);
+      } else if (take("\\")) {
+        const size_t escape = std::string_view("\"\\/bfnrt").find(peek());
+        if (escape == std::string_view::npos) fail("an unknown escape");
+        out += "\"\\/\b\f\n\r\t"[escape];
+        ++at_;
+      } else {
+        out += text_[at_++];
+      }
+    }
+    return out;
+  }
+
+  uint32_t hex4() {
+    uint32_t result = 0;
+    for (int i = 0; i < 4; ++i, ++at_) {
+      const size_t digit = std::string_view("0123456789abcdefABCDEF").find(peek());
+      if (digit == std::string_view::npos) fail("expected four hex digits");
+      result = result * 16 + static_cast<uint32_t>(digit < 16 ? digit : digit - 6);
+    }
+    return result;
+  }
+
+  uint32_t code_point() {
+    const uint32_t high = hex4();
+    if (high < 0xD800 || high > 0xDFFF) return high;
+    const uint32_t low = high < 0xDC00 && take("\\u") ? hex4() : 0;
+    if (low < 0xDC00 || low > 0xDFFF) fail("a lone surrogate");
+    return 0x10000 + ((high - 0xD800) << 10) + (low - 0xDC00);
+  }
+
+  static void append_utf8(uint32_t code, std::string& out) {
+    static constexpr uint32_t kLead[] = {0x00, 0xC0, 0xE0, 0xF0};
+    int tail = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    out += static_cast<char>(kLead[tail] | code >> (6 * tail));
+    while (tail-- > 0) out += static_cast<char>(0x80 | (code >> (6 * tail) & 0x3F));
+  }
+
+  std::string_view text_;
+  size_t at_ = 0;
+};
+
+Json Json::parse(std::string_view text) { return Parser(text).document(); }
+
+void Json::expect(Type type, const char* name) const {
+  if (type_ != type) throw Error(Code::kBadFile, cat("'", key_, "' is not ", name));
+}
+
+bool Json::boolean() const {
+  expect(Type::kBool, "true or false");
+  return number_ != 0;
+}
+
+double Json::number() const {
+  expect(Type::kNumber, "a number");
+  return number_;
+}
+
+int64_t Json::integer(int64_t min, int64_t max) const {
+  const double value = number();
+  const bool exact = std::fabs(value) <= 0x1p53 && value == std::floor(value);
+  if (!exact || static_cast<int64_t>(value) < min || static_cast<int64_t>(value) > max) {
+    throw Error(Code::kBadFile,
+                cat("'", key_, "' is ", value, ", not a whole number from ", min, " to ", max));
+  }
+  return static_cast<int64_t>(value);
+}
+
+const std::string& Json::string() const {
+  expect(Type::kString, "a string");
+  return string_;
+}
+
+const std::vector<Json>& Json::array() const {
+  expect(Type::kArray, "a list");
+  return children_;
+}
+
+const std::vector<Json>& Json::members() const {
+  expect(Type::kObject, "an object");
+  return children_;
+}
+
+const Json& Json::operator[](std::string_view key) const {
+  for (const Json& member : members()) {
+    if (member.key_ == key) return member;
+  }
+  throw Error(Code::kBadFile, cat("'", key_, key_.empty() ? "" : ".", key, "' is missing"));
+}
+
+const Json* Json::find(std::string_view key) const {
+  for (const Json& member : members()) {
+    if (member.key_ == key) return member.is_null() ? nullptr : &member;
+  }
+  return nullptr;
+}
+
+std::string json_quote(std::string_view text) {
+  std::string out = "\"";
+  for (const char c : text) {
+    if (const size_t i = std::string_view("\"\\\n\r\t").find(c); i != std::string_view::npos) {
+      out += '\\';
+      out += "\"\\nrt"[i];
+    } else if (static_cast<unsigned char>(c) < 0x20) {
+      char escape[8];
+      std::snprintf(escape, sizeof escape, "\\u%04x", static_cast<unsigned char>(c));
+      out += escape;
+    } else {
+      out += c;
+    }
+  }
+  return out + '"';
+}
+
+}  // namespace qnn_llama
