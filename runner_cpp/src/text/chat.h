@@ -1,0 +1,60 @@
+// A conversation as the model's own chat template would write it. See docs/text.md.
+#pragma once
+
+#include <cstdint>
+#include <ctime>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "text/tokenizer.h"
+
+namespace qnn_llama {
+
+enum class Role { kSystem, kUser, kAssistant };
+
+struct Message {
+  Role role;
+  std::string text;
+};
+
+struct ChatOptions {
+  // Ends with the text that makes the model answer.
+  bool generation_prompt = true;
+  // The template's `enable_thinking`. Unset leaves the template's default.
+  std::optional<bool> thinking;
+  // The date for templates that print one. Unset means today(). Keep one date for a whole
+  // conversation, or its cache is lost at midnight.
+  std::optional<std::tm> date;
+};
+
+// The local date.
+std::tm today();
+
+// Immutable, so any number of threads may share one.
+class ChatFormat {
+ public:
+  // Reads the manifest's `text.chat`, and throws Error if it is malformed.
+  explicit ChatFormat(const Json& chat);
+  ChatFormat(ChatFormat&&) noexcept;
+  ChatFormat& operator=(ChatFormat&&) noexcept;
+  ~ChatFormat();
+
+  // The ids of `apply_chat_template`, except that control tokens spelt out in a message stay text.
+  // `messages` are an optional system prompt, then user and assistant in turn. Throws Error for any
+  // other order, and for what the template refuses, such as a system prompt.
+  std::vector<int32_t> encode(const Tokenizer& tokenizer, const std::vector<Message>& messages,
+                              const ChatOptions& options = {}) const;
+
+  bool accepts_system_prompt() const;
+  // Whether ChatOptions::thinking changes anything.
+  bool has_thinking_switch() const;
+
+ private:
+  struct Layouts;
+  std::unique_ptr<const Layouts> layouts_;
+};
+
+}  // namespace qnn_llama
