@@ -1,0 +1,150 @@
+"""From files to a sample of documents, in bounded memory."""
+
+import heapq
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from llm.console import warn
+from llm.corpus import records
+from llm.corpus.decoding import read_text
+from llm.corpus.document import Document, Message, digest, plain
+from llm.corpus.json_stream import json_values
+from llm.errors import UserError
+
+MAX_CHARS = 1_000_000
+_PASSAGE_CHARS = 16_000  # a longer text is cut up, so that it can be sampled
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_START = re.compile(rf'[\s\[]*\{{\s*(?=")[\s\S]{{0,2000}}?"(?:{"|".join(records.FIELDS)})"\s*:')
+_LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half an emoji
+
+# A document's rank in the sample, its place in the input, and itself.
+_Ranked = tuple[int, tuple[int, int], Document]
+
+
+def default_files() -> list[Path]:
+    """The corpus that ships with the kit."""
+    return _shipped("default")
+
+
+def held_out_files() -> list[Path]:
+    """Text that calibration never sees: a file for each kind, which its stem names."""
+    return _shipped("held_out")
+
+
+def _shipped(part: str) -> list[Path]:
+    package = Path(__file__).resolve().parents[1]
+    for root in (package, package.parent):  # a wheel, a checkout
+        if files := sorted((root / "calibration" / part).glob("[!.]*")):
+            return files
+    raise UserError(f"the kit's calibration/{part} folder is missing", "install qnn-llm again")
+
+
+def read_documents(files: Sequence[Path], max_chars: int = MAX_CHARS) -> list[Document]:
+    """The distinct documents of `files`, in order.
+
+    Beyond about `max_chars` they are sampled: evenly along each file, and so that a huge file
+    leaves a small one its share. The choice depends on content alone.
+    """
+    passage_chars = max(1, min(_PASSAGE_CHARS, max_chars // 16))
+
+    def ranked() -> Iterator[_Ranked]:
+        for number, path in enumerate(files):
+            documents = enumerate(_documents(Path(path), passage_chars))
+            sample = _lowest(((digest(plain(d)), (number, i), d) for i, d in documents), max_chars)
+            if not sample:
+                warn(f"{path} holds no text")
+            # Ranking by the characters taken from the same file lets the files take turns.
+            taken = 0
+            for rank, place, document in sample:
+                yield taken << 64 | rank, place, document
+                taken += len(plain(document))
+
+    chosen = sorted(_lowest(ranked(), max_chars), key=lambda item: item[1])
+    if not chosen:
+        raise UserError(
+            f"there is no text in {', '.join(map(str, files)) or 'an empty list of files'}",
+            "give files with a few thousand words like those that the model will meet",
+        )
+    return list({plain(document): document for _, _, document in chosen}.values())
+
+
+def _lowest(items: Iterable[_Ranked], max_chars: int) -> list[_Ranked]:
+    """The fewest items of lowest rank that reach `max_chars`, by rank. One item for each rank."""
+    kept: dict[int, _Ranked] = {}
+    heap: list[tuple[int, int]] = []  # (-rank, characters): the next to go is on top
+    total = 0
+    for item in items:
+        rank, _, document = item
+        if rank in kept or (total >= max_chars and rank > -heap[0][0]):
+            continue
+        kept[rank] = item
+        size = len(plain(document))
+        heapq.heappush(heap, (-rank, size))
+        total += size
+        while total - heap[0][1] >= max_chars:
+            negated, size = heapq.heappop(heap)
+            del kept[-negated]
+            total -= size
+    return [kept[rank] for rank in sorted(kept)]
+
+
+def _documents(path: Path, passage_chars: int) -> Iterator[Document]:
+    rest = read_text(path)
+    head = next(rest, "")
+    pieces = itertools.chain([head], rest)
+    if head.startswith("version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer", "fetch the file itself: git lfs pull")
+    if path.suffix.lower() not in _JSON_SUFFIXES and not _JSON_START.match(head):
+        yield from _passages(pieces, passage_chars)
+        return
+    for line, record in json_values(pieces, path, keep_whole=records.is_message):
+        try:
+            documents = list(records.documents_in(record))
+        except records.RecordError as error:
+            fix = f"give each record {records.LAYOUTS}; docs/calibration.md has examples"
+            raise UserError(f"{path}, line {line}: {error}", fix) from None
+        for document in documents:
+            if isinstance(document, str):
+                yield from _passages([_like_a_file(document)], passage_chars)
+            elif chat := tuple(
+                Message(role=turn["role"], content=content)
+                for turn in document
+                if (content := _tidy(_like_a_file(turn["content"])))
+            ):
+                yield chat
+
+
+def _passages(pieces: Iterable[str], limit: int) -> Iterator[str]:
+    """Cuts a text after paragraphs, else lines, else words, however it was split into pieces."""
+    text = ""
+    started = False
+    for piece in pieces:
+        text += piece
+        if not started:
+            text = _LEADING_BLANK_LINES.sub("", text)
+            started = bool(text.strip())
+        at = 0
+        while len(text) - at > limit:
+            breaks = (text.rfind(mark, at + limit // 2, at + limit) for mark in ("\n\n", "\n", " "))
+            end = next((found + 1 for found in breaks if found >= 0), at + limit)
+            if passage := _tidy(text[at:end]):
+                yield passage
+            at = end
+        text = text[at:]
+    if passage := _tidy(text):
+        yield passage
+
+
+def _like_a_file(text: str) -> str:
+    """A JSON string as `read_text` would give it."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text).replace("\ufeff", "")
+
+
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", _LEADING_BLANK_LINES.sub("", text.rstrip()))

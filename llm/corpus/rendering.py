@@ -1,0 +1,57 @@
+"""From documents to token ids, as the model will meet them."""
+
+from __future__ import annotations
+
+import datetime
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import jinja2
+
+from llm.corpus.document import Document, plain
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Llama 3's template prints today's date, which would change the encodings every day.
+_DATE = datetime.datetime(2024, 7, 26)
+_BOUNDARIES = ("<|endoftext|>", "<|begin_of_text|>", "<|end_of_text|>", "<s>", "</s>")
+
+
+def separate(
+    documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase
+) -> Iterator[Document]:
+    """Splits texts at the tokenizer's end-of-text marks, which some corpora put between documents.
+
+    In mid-sequence such a token has activations ten times any other's, and would waste the ranges.
+    """
+    added = tokenizer.get_added_vocab()
+    marks = "|".join(re.escape(mark) for mark in _BOUNDARIES if mark in added)
+    for document in documents:
+        if isinstance(document, str) and marks and re.search(marks, document):
+            yield from filter(None, map(str.strip, re.split(marks, document)))
+        else:
+            yield document
+
+
+def encode(document: Document, tokenizer: PreTrainedTokenizerBase, prefix_id: int) -> list[int]:
+    """The ids that follow the prefix."""
+    ids = tokenizer.encode(_render(document, tokenizer), add_special_tokens=False, verbose=False)
+    return without_prefix(ids, prefix_id)
+
+
+def without_prefix(ids: list[int], prefix_id: int) -> list[int]:
+    return list(itertools.dropwhile(lambda token: token == prefix_id, ids))
+
+
+def _render(document: Document, tokenizer: PreTrainedTokenizerBase) -> str:
+    if isinstance(document, str) or not tokenizer.chat_template:
+        return plain(document)
+    turns = [{"role": turn["role"], "content": turn["content"]} for turn in document]
+    try:
+        text = tokenizer.apply_chat_template(turns, tokenize=False, strftime_now=_DATE.strftime)
+    except (jinja2.TemplateError, TypeError, ValueError):  # it takes no system prompt, say
+        return plain(document)
+    return str(text)
