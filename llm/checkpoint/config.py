@@ -1,0 +1,116 @@
+"""The shape of a model, whatever file format it came in. Importing this does not import torch."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from llm.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+EMBEDDING = "model.embed_tokens.weight"
+FINAL_NORM = "model.norm.weight"
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_positions: int
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: str  # "llama", "qwen2" or "qwen3"
+    hidden: int
+    mlp: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    norm_eps: float
+    rope_theta: float
+    rope_scaling: Llama3Scaling | None
+    max_positions: int
+    qkv_bias: bool
+    o_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    tied: bool
+
+    def __post_init__(self) -> None:
+        fix = "check the model's configuration against its original"
+        if self.heads % self.kv_heads:
+            raise UserError(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly", fix)
+        if self.head_dim < 2 or self.head_dim % 2:
+            raise UserError(f"RoPE needs an even head size, not {self.head_dim}", fix)
+
+    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors of one layer, by their names in `Checkpoint.layer`."""
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, outputs, inputs, bias in (
+            ("self_attn.q_proj", q, self.hidden, self.qkv_bias),
+            ("self_attn.k_proj", kv, self.hidden, self.qkv_bias),
+            ("self_attn.v_proj", kv, self.hidden, self.qkv_bias),
+            ("self_attn.o_proj", self.hidden, q, self.o_bias),
+            ("mlp.gate_proj", self.mlp, self.hidden, self.mlp_bias),
+            ("mlp.up_proj", self.mlp, self.hidden, self.mlp_bias),
+            ("mlp.down_proj", self.hidden, self.mlp, self.mlp_bias),
+        ):
+            shapes[f"{name}.weight"] = (outputs, inputs)
+            if bias:
+                shapes[f"{name}.bias"] = (outputs,)
+        if self.qk_norm:
+            shapes["self_attn.q_norm.weight"] = (self.head_dim,)
+            shapes["self_attn.k_norm.weight"] = (self.head_dim,)
+        shapes["input_layernorm.weight"] = (self.hidden,)
+        shapes["post_attention_layernorm.weight"] = (self.hidden,)
+        return shapes
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor of the model, by Hugging Face's full name. A tied head is not listed."""
+        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocab, self.hidden)}
+        for index in range(self.layers):
+            for name, shape in self.layer_shapes().items():
+                shapes[f"model.layers.{index}.{name}"] = shape
+        shapes[FINAL_NORM] = (self.hidden,)
+        if not self.tied:
+            shapes[HEAD] = (self.vocab, self.hidden)
+        return shapes
+
+    def to_transformers(self) -> "PretrainedConfig":
+        from transformers import AutoConfig
+
+        rope: dict[str, Any] = {"rope_type": "default", "rope_theta": self.rope_theta}
+        if scaling := self.rope_scaling:
+            rope |= {
+                "rope_type": "llama3",
+                "factor": scaling.factor,
+                "low_freq_factor": scaling.low_freq_factor,
+                "high_freq_factor": scaling.high_freq_factor,
+                "original_max_position_embeddings": scaling.original_max_positions,
+            }
+        biases = {
+            "llama": {"attention_bias": self.qkv_bias, "mlp_bias": self.mlp_bias},
+            "qwen2": {},
+            "qwen3": {"attention_bias": self.qkv_bias},
+        }
+        return AutoConfig.for_model(
+            self.family,
+            hidden_size=self.hidden,
+            intermediate_size=self.mlp,
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            vocab_size=self.vocab,
+            rms_norm_eps=self.norm_eps,
+            rope_parameters=rope,
+            max_position_embeddings=self.max_positions,
+            tie_word_embeddings=self.tied,
+            **biases[self.family],
+        )

@@ -1,0 +1,181 @@
+"""Where a checkpoint's files are: in a folder here, or in one on the Hugging Face hub."""
+
+import json
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from llm.errors import UserError
+
+AGAIN = "download or copy the checkpoint again"
+_HUB_SOURCE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[^/]*)*)/?")
+_LFS_POINTER = b"version https://git-lfs.github.com/"
+
+
+class Store(ABC):
+    """The files of one folder, by name."""
+
+    location: str
+    names: frozenset[str]
+
+    @abstractmethod
+    def _locate(self, name: str) -> Path: ...
+
+    def download_size(self, names: Iterable[str]) -> int:
+        return 0
+
+    def lacks(self, what: str, fix: str = AGAIN) -> UserError:
+        return UserError(f"{self.location} lacks {what}", fix)
+
+    def path(self, name: str) -> Path:
+        """Where the file is on this machine, after downloading it if need be."""
+        if name not in self.names:
+            raise self.lacks(name)
+        path = self._locate(name)
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise UserError(
+                    f"{path} is a Git LFS pointer, not the file itself",
+                    f"install Git LFS and run `git lfs pull` in {path.parent}",
+                )
+        return path
+
+    def json(self, name: str) -> dict[str, Any]:
+        path = self.path(name)
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {error}", AGAIN) from None
+        if not isinstance(content, dict):
+            raise UserError(f"{path} does not hold a JSON object", AGAIN)
+        return content
+
+
+class LocalStore(Store):
+    def __init__(self, folder: Path) -> None:
+        self.location = str(folder)
+        self.names = frozenset(path.name for path in folder.iterdir() if path.is_file())
+
+    def _locate(self, name: str) -> Path:
+        return Path(self.location, name)
+
+
+class HubStore(Store):
+    """A folder of a hub repository, or what the cache has of it when the hub cannot be asked."""
+
+    def __init__(self, repo: str, inside: str) -> None:
+        """`inside` is a path in the repository. If it names a file, `self.file` is its name."""
+        from huggingface_hub import constants
+
+        self._repo = repo
+        self._cache = Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+        self._commit: str | None = None
+        self._refusal: UserError | None = None
+        self._sizes = self._list()
+        target = PurePosixPath(inside)
+        self.file = target.name if target in self._sizes else None
+        self._folder = target.parent if self.file else target
+        self.location = str(repo / self._folder)
+        self.names = frozenset(path.name for path in self._sizes if path.parent == self._folder)
+        if not self.names:
+            raise self._refusal or UserError(
+                f"the repository {repo} has no file or folder '{inside}'", "check the spelling"
+            )
+
+    def download_size(self, names: Iterable[str]) -> int:
+        cached = self._cached()
+        paths = {self._folder / name for name in names}
+        return sum(self._sizes.get(path, 0) for path in paths if path not in cached)
+
+    def lacks(self, what: str, fix: str = AGAIN) -> UserError:
+        if self._refusal:
+            cause = f"{self._refusal.cause}, and the cached copy lacks {what}"
+            return UserError(cause, self._refusal.fix)
+        return super().lacks(what, fix)
+
+    def _list(self) -> dict[PurePosixPath, int]:
+        from huggingface_hub import RepoFile, list_repo_tree
+
+        try:
+            entries = list(list_repo_tree(self._repo, recursive=True))
+        except _hub_errors() as error:
+            self._refusal = self._explain(error)
+            return self._cached()
+        return {PurePosixPath(e.path): e.size for e in entries if isinstance(e, RepoFile)}
+
+    def _snapshot(self) -> Path | None:
+        """The cache's folder for the main branch."""
+        ref = self._cache / "refs" / "main"
+        commit = self._commit or (ref.read_text().strip() if ref.is_file() else None)
+        return self._cache / "snapshots" / commit if commit else None
+
+    def _cached(self) -> dict[PurePosixPath, int]:
+        snapshot = self._snapshot()
+        if snapshot is None:
+            return {}
+        files = (path for path in snapshot.rglob("*") if path.is_file())
+        return {PurePosixPath(path.relative_to(snapshot)): path.stat().st_size for path in files}
+
+    def _locate(self, name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        inside = self._folder / name
+        try:
+            path = hf_hub_download(
+                self._repo,
+                str(inside),
+                revision=self._commit,
+                local_files_only=self._refusal is not None,
+            )
+        except _hub_errors() as error:
+            raise self._explain(error) from None
+        # The first file pins the commit, so that a push cannot mix two versions of a model.
+        self._commit = Path(path).parents[len(inside.parts) - 1].name
+        return Path(path)
+
+    def _explain(self, error: BaseException) -> UserError:
+        from huggingface_hub.errors import GatedRepoError
+
+        local = "or give a local copy with --checkpoint PATH"
+        login = "log in with `hf auth login` (or set HF_TOKEN)"
+        if isinstance(error, GatedRepoError):
+            fix = f"accept its licence at https://huggingface.co/{self._repo} and {login}, {local}"
+            return UserError(f"{self._repo} is a gated model", fix)
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        if response is not None and response.status_code in (401, 403, 404):
+            return UserError(
+                f"'{self._repo}' is no folder here, and the Hugging Face hub does not serve it to "
+                f"you (HTTP {response.status_code})",
+                f"check the spelling; for a gated or private model, {login}; {local}",
+            )
+        reason = str(error.__cause__ or error).strip().split("\n")[0]
+        return UserError(
+            f"cannot reach the Hugging Face hub for {self._repo} ({reason})",
+            f"check the connection and HF_HUB_OFFLINE, {local}",
+        )
+
+
+def _hub_errors() -> tuple[type[Exception], ...]:
+    """What a failed request raises. Other OSErrors, such as a full disk, are not the hub's fault."""
+    from huggingface_hub.errors import EntryNotFoundError, HFValidationError, HTTPError
+
+    return (HTTPError, HFValidationError, EntryNotFoundError, ConnectionError, TimeoutError)
+
+
+def locate(source: str) -> tuple[Store, str | None]:
+    """The folder that `source` names or lies in and, if it is a file, that file's name."""
+    path = Path(os.path.abspath(os.path.expanduser(source)))  # links stay: hub caches are links
+    if source and path.is_dir():
+        return LocalStore(path), None
+    if path.is_file():
+        return LocalStore(path.parent), path.name
+    if match := _HUB_SOURCE.fullmatch(source):
+        store = HubStore(match[1], match[2].lstrip("/"))
+        return store, store.file
+    raise UserError(
+        f"'{source}' is no file or folder, and no Hugging Face id",
+        "give a checkpoint's path, or an id such as HuggingFaceTB/SmolLM2-135M-Instruct",
+    )
