@@ -39,7 +39,7 @@ def _decode(file: io.BufferedReader, path: Path) -> Iterator[str]:
             line += text.count("\n", 0, text.index("\0"))
             raise UserError(
                 f"{path}, line {line}: this is not UTF-8 or UTF-16 text",
-                "save the file as UTF-8; unpack an archive, and export PDF, Word or Parquet as text",
+                "save the file as UTF-8; unpack an archive; export PDF, Word or Parquet as text",
             )
         if text:
             yield text

@@ -18,7 +18,9 @@ MAX_CHARS = 1_000_000
 _PASSAGE_CHARS = 16_000  # a longer text is cut up, so that it can be sampled
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_JSON_START = re.compile(rf'[\s\[]*\{{\s*(?=")[\s\S]{{0,2000}}?"(?:{"|".join(records.FIELDS)})"\s*:')
+_JSON_START = re.compile(
+    rf'[\s\[]*\{{\s*(?=")[\s\S]{{0,2000}}?"(?:{"|".join(records.FIELDS)})"\s*:'
+)
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half an emoji
 
@@ -102,7 +104,7 @@ def _documents(path: Path, passage_chars: int) -> Iterator[Document]:
     if path.suffix.lower() not in _JSON_SUFFIXES and not _JSON_START.match(head):
         yield from _passages(pieces, passage_chars)
         return
-    for line, record in json_values(pieces, path, keep_whole=records.is_message):
+    for line, record in json_values(pieces, path, grouped=records.is_message):
         try:
             documents = list(records.documents_in(record))
         except records.RecordError as error:
@@ -128,8 +130,8 @@ def _passages(pieces: Iterable[str], limit: int) -> Iterator[str]:
         if not started:
             text = _LEADING_BLANK_LINES.sub("", text)
             started = bool(text.strip())
-        at = 0
-        while len(text) - at > limit:
+        at, size = 0, len(text.rstrip())
+        while size - at > limit:
             breaks = (text.rfind(mark, at + limit // 2, at + limit) for mark in ("\n\n", "\n", " "))
             end = next((found + 1 for found in breaks if found >= 0), at + limit)
             if passage := _tidy(text[at:end]):

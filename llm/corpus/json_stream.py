@@ -1,5 +1,6 @@
 """The values of a JSON or JSON Lines file, one at a time and each with its line."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -9,26 +10,27 @@ from typing import Any
 from llm.errors import UserError
 
 MAX_RECORD_CHARS = 1 << 24
+_GROUP = 1000  # elements
 _NOT_SPACE = re.compile(r"\S")
 
 
 def json_values(
-    pieces: Iterator[str], path: Path, keep_whole: Callable[[Any], bool]
+    pieces: Iterator[str], path: Path, grouped: Callable[[Any], bool]
 ) -> Iterator[tuple[int, Any]]:
     """Yields each top-level value with the line that it starts on.
 
-    An array yields its elements instead, unless `keep_whole` holds for the first of them.
+    An array yields its elements instead, singly or, if `grouped` holds for the first, in lists.
     """
     stream = _Stream(pieces, path)
     while stream.peek():
-        line = stream.line
         if not stream.take("["):
-            yield line, stream.value()
+            yield stream.line, stream.value()
             continue
         elements = stream.elements()
         for first_line, first in elements:
-            if keep_whole(first):
-                yield line, [first, *(value for _, value in elements)]
+            if grouped(first):
+                more = itertools.islice(elements, _GROUP - 1)
+                yield first_line, [first, *(value for _, value in more)]
             else:
                 yield first_line, first
                 yield from elements

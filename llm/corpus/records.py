@@ -31,7 +31,7 @@ class RecordError(Exception):
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any(key.lower() in ("role", "from") for key in value)
+    return isinstance(value, dict) and _speaker(value) in _ROLES
 
 
 def documents_in(record: Any) -> Iterator[Document]:
@@ -87,18 +87,16 @@ def _chat(turns: list[Any]) -> tuple[Message, ...]:
 
 
 def _message(turn: Any) -> Message:
-    if not is_message(turn):
+    if not isinstance(turn, dict) or not (speaker := _speaker(turn)):
         raise RecordError(f'the message {_show(turn)} has no "role" or "from"')
-    fields = _fields(turn)
-    speaker = _first(fields, ("role", "from"))
-    role = _ROLES.get(str(speaker).strip().lower())
-    if role is None:
+    if speaker not in _ROLES:
         raise RecordError(f"the role {_show(speaker)} is not system, user, assistant or tool")
     bodies = ("content", "value", "text", "parts")
     if not any(key.lower() in (*bodies, "tool_calls") for key in turn):
         raise RecordError(f'the message {_show(turn)} has no "content" or "value"')
 
     # Reasoning and calls are written out as the model would generate them.
+    fields = _fields(turn)
     parts = [_text(_first(fields, bodies))]
     if thought := _text(fields.get("reasoning_content")):
         parts.insert(0, f"<think>\n{thought}\n</think>\n")
@@ -106,7 +104,11 @@ def _message(turn: Any) -> Message:
     for call in calls if isinstance(calls, list) else [calls]:
         function = call.get("function", call) if isinstance(call, dict) else call
         parts.append(f"<tool_call>\n{_json(function)}\n</tool_call>")
-    return Message(role=role, content="\n".join(filter(None, parts)))
+    return Message(role=_ROLES[speaker], content="\n".join(filter(None, parts)))
+
+
+def _speaker(turn: dict[str, Any]) -> str:
+    return _text(_first(_fields(turn), ("role", "from"))).strip().lower()
 
 
 def _text(value: Any) -> str:

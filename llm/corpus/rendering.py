@@ -16,7 +16,13 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # Llama 3's template prints today's date, which would change the encodings every day.
+# transformers passes a template no functions, so a macro hides the one that reads the clock.
 _DATE = datetime.datetime(2024, 7, 26)
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f".replace('%{c}', '{_DATE.strftime('%' + c)}')" for c in "aAbBdHIjmMpSyY")
+    + " }}{% endmacro %}\n"
+)
 _BOUNDARIES = ("<|endoftext|>", "<|begin_of_text|>", "<|end_of_text|>", "<s>", "</s>")
 
 
@@ -51,7 +57,8 @@ def _render(document: Document, tokenizer: PreTrainedTokenizerBase) -> str:
         return plain(document)
     turns = [{"role": turn["role"], "content": turn["content"]} for turn in document]
     try:
-        text = tokenizer.apply_chat_template(turns, tokenize=False, strftime_now=_DATE.strftime)
+        template = _FIXED_CLOCK + tokenizer.get_chat_template()
+        text = tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False)
     except (jinja2.TemplateError, TypeError, ValueError):  # it takes no system prompt, say
         return plain(document)
     return str(text)

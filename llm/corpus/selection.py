@@ -51,8 +51,9 @@ def sequences(
             "give files with a few thousand words like those that the model will meet",
         )
     first: list[int] = []
-    if budget >= length:
-        first, texts = _full_sequence(texts, length, encode)
+    # A budget below a full context still spends half of itself on late positions.
+    if longest := length if budget >= length else budget // 2:
+        first, texts = _full_sequence(texts, longest, encode)
     rest = _spread(texts, prefix_id, length, budget - len(first))
     return [first, *rest] if first else rest
 
