@@ -23,10 +23,10 @@ SPLIT = (
 )
 WORDS = """system user assistant the of and to in is that it for on with as was be by at this have
 from or one had not but what all were when we there can an your which their said if will each about
-how up out them then she many some so these would other into has more her two like him see time could
-no make than first been its who now people my made over did down only way find use may water long
-little very after words called just where most know once upon story hello world question answer
-because through between another around number small large place again""".split()
+how up out them then she many some so these would other into has more her two like him see time
+could no make than first been its who now people my made over did down only way find use may water
+long little very after words called just where most know once upon story hello world question
+answer because through between another around number small large place again""".split()  # noqa: SIM905
 
 SHAPE = {
     "hidden_size": 64,

@@ -119,7 +119,7 @@ class Checkpoint(ABC):
         return self._tokenizer
 
     def _settle_tie(self, found: dict[str, Weight]) -> None:
-        """A tied matrix may be stored under either name or both. Like transformers, believe both."""
+        """A tied matrix may be stored under either name or both. If they differ, it is not tied."""
         if HEAD not in found:
             return
         if _same(found.setdefault(EMBEDDING, found[HEAD]), found[HEAD]):

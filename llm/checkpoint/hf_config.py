@@ -12,7 +12,7 @@ _HARMLESS = frozenset(
     """_name_or_path _attn_implementation_autoset attention_dropout bos_token_id dtype eos_token_id
     id2label initializer_range is_llama_config label2id max_length max_sequence_length pad_token_id
     pretraining_tp torch_dtype transformers.js_config transformers_version unsloth_fixed
-    unsloth_version use_cache""".split()
+    unsloth_version use_cache""".split()  # noqa: SIM905
 )
 
 
@@ -55,7 +55,7 @@ def _family(settings: Settings) -> str:
     fix = "use a Llama, Qwen2 or Qwen3 text model"
     if family not in _FAMILIES:
         raise settings.refusal("model_type", "this architecture", fix)
-    classes = settings.get("architectures", [])
+    classes = settings.items("architectures")
     if any(str(name).lower() != f"{family}forcausallm" for name in classes):
         raise settings.refusal("architectures", "this architecture", fix)
     settings.only("auto_map", ({},), "a model with code of its own", fix)
@@ -77,11 +77,11 @@ def _refuse_variants(settings: Settings, layers: int) -> None:
     # Qwen's configs name a window even when it is switched off, or starts beyond the last layer.
     window = settings.get("sliding_window")
     enabled = settings.flag("use_sliding_window", settings.get("model_type") == "llama")
-    first = settings.get("max_window_layers", 0)
-    if (types := settings.get("layer_types")) is not None:
+    first = settings.count("max_window_layers") if settings.get("max_window_layers") else 0
+    if types := settings.items("layer_types"):
         if any(kind != "full_attention" for kind in types):
             raise settings.refusal("layer_types", "sliding-window or other partial attention")
-    elif window and enabled and first not in range(layers, 1 << 31):
+    elif window and enabled and first < layers:
         raise settings.refusal("sliding_window", "sliding-window attention")
 
 
@@ -101,13 +101,12 @@ def _rope(settings: Settings, max_positions: int) -> tuple[float, Llama3Scaling 
             factor=rope.number("factor"),
             low_freq_factor=rope.number("low_freq_factor"),
             high_freq_factor=rope.number("high_freq_factor"),
-            original_max_positions=rope.count(original, max_positions),
+            original_max_positions=settings.count(original, rope.count(original, max_positions)),
         )
     else:
         raise UserError(
             f"RoPE type '{kind}' is not supported ({rope.where})",
             f"only 'default' and 'llama3' are; {UNSUPPORTED}",
         )
-    for unknown in rope.unread():
-        raise rope.refusal(unknown, "this RoPE setting")
+    rope.refuse_unread()
     return theta, scaling

@@ -1,7 +1,7 @@
 """Folders that transformers writes: config.json, and safetensors or .bin weights."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING
 
 from llm.checkpoint.base import Checkpoint
 from llm.checkpoint.config import HEAD
@@ -21,7 +21,7 @@ _WEIGHTS = (  # in transformers' order of preference
     "pytorch_model.bin.index.json",
 )
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     *_VOCABULARIES,
     "merges.txt",
     "tokenizer_config.json",
@@ -29,6 +29,7 @@ _TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+_GENERATION = "generation_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -37,15 +38,15 @@ class HuggingFaceCheckpoint(Checkpoint):
         """`entry` names the weights or their index, where the folder's usual ones are not meant."""
         self._store = store
         self._entry = entry
-        self._settings = read_settings(store, "config.json")
+        self._settings = store.settings("config.json")
         super().__init__(source, parse_config(self._settings))
 
     def download_size(self) -> int:
-        return self._store.download_size([*self._weight_files(), *_TOKENIZER_FILES])
+        return self._store.download_size([*self._weight_files(), *TOKENIZER_FILES])
 
     def stop_ids(self) -> list[int]:
         """Fine-tuning often updates only one of the three places that name a stop token."""
-        ids = read_stop_ids(self._generation()) + read_stop_ids(self._settings)
+        ids = self._generation().items("eos_token_id") + self._settings.items("eos_token_id")
         ids.append(self.tokenizer().eos_token_id)
         return [id for id in dict.fromkeys(ids) if id in range(self.config.vocab)]
 
@@ -53,7 +54,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         generation = self._generation()
         values: dict[str, float] = {}
         for key in _SAMPLING:
-            if generation.get(key) == 0:
+            if generation.get(key) in (0, -1):  # both switch a filter off
                 values[key] = 0
             elif generation.get(key) is not None:
                 values[key] = generation.count(key) if key == "top_k" else generation.number(key)
@@ -64,8 +65,9 @@ class HuggingFaceCheckpoint(Checkpoint):
         return values
 
     def _generation(self) -> Settings:
-        name = "generation_config.json"
-        return read_settings(self._store, name) if name in self._store.names else Settings({}, name)
+        if _GENERATION in self._store.names:
+            return self._store.settings(_GENERATION)
+        return Settings({}, _GENERATION)
 
     def _weight_files(self) -> list[str]:
         store = self._store
@@ -79,7 +81,7 @@ class HuggingFaceCheckpoint(Checkpoint):
             )
         if not entry.endswith(".index.json"):
             return [entry]
-        places = store.json(entry).get("weight_map")
+        places = store.settings(entry).get("weight_map")
         if not isinstance(places, dict):
             raise UserError(f"{store.location}/{entry} has no weight_map", AGAIN)
         files = sorted({str(name) for name in places.values()})
@@ -88,6 +90,8 @@ class HuggingFaceCheckpoint(Checkpoint):
         return files
 
     def _find_weights(self) -> dict[str, Stored]:
+        for name in self._store.names.intersection([*TOKENIZER_FILES, _GENERATION]):
+            self._store.path(name)  # so that a fetched model is whole without the network
         found: dict[str, Stored] = {}
         for file in self._weight_files():
             for name, tensor in list_tensors(self._store.path(file)).items():
@@ -104,15 +108,6 @@ class HuggingFaceCheckpoint(Checkpoint):
         return load_tokenizer(self._store, self)
 
 
-def read_settings(store: Store, name: str) -> Settings:
-    return Settings(store.json(name), f"{store.location}/{name}")
-
-
-def read_stop_ids(settings: Settings) -> list[Any]:
-    ids = settings.get("eos_token_id", [])
-    return list(ids) if isinstance(ids, list) else [ids]
-
-
 def weights_entry(store: Store) -> str | None:
     return next((name for name in _WEIGHTS if name in store.names), None)
 
@@ -127,11 +122,9 @@ def load_tokenizer(store: Store, checkpoint: Checkpoint) -> "PreTrainedTokenizer
         raise store.lacks(
             "a tokenizer (tokenizer.json)", "copy in the base model's tokenizer files"
         )
-    folder = Path()
-    for name in store.names.intersection(_TOKENIZER_FILES):
-        folder = store.path(name).parent
+    (folder,) = {store.path(name).parent for name in store.names.intersection(TOKENIZER_FILES)}
     if "tokenizer_config.json" in store.names:
-        settings = read_settings(store, "tokenizer_config.json")
+        settings = store.settings("tokenizer_config.json")
         settings.only("auto_map", ({},), "a tokenizer with code of its own")
 
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -146,4 +139,8 @@ def load_tokenizer(store: Store, checkpoint: Checkpoint) -> "PreTrainedTokenizer
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         cause = f"the tokenizer in {folder} is a {type(tokenizer).__name__}, with no tokenizer.json"
         raise UserError(cause, "copy in the base model's tokenizer files")
+    # Training often leaves its batch settings in the files. Callers cut texts to size themselves.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.model_max_length = sys.maxsize
     return tokenizer

@@ -43,6 +43,11 @@ class Settings:
             raise self._invalid(key, "true or false")
         return bool(value)
 
+    def items(self, key: str) -> list[Any]:
+        """A list, for which a single value may stand."""
+        value = self.get(key, [])
+        return list(value) if isinstance(value, list) else [value]
+
     def only(self, key: str, allowed: tuple[Any, ...], what: str, fix: str = UNSUPPORTED) -> None:
         """Refuses `what`, unless the key is absent or has an allowed value."""
         value = self.get(key)
@@ -54,6 +59,12 @@ class Settings:
 
     def unread(self, harmless: frozenset[str] = frozenset()) -> list[str]:
         return sorted(self._values.keys() - self._read - harmless)
+
+    def refuse_unread(self, harmless: frozenset[str] = frozenset(), fix: str = UNSUPPORTED) -> None:
+        """Refuses any further setting that is switched on."""
+        for key in self.unread(harmless):
+            if self._values[key]:
+                raise self.refusal(key, f"the setting {key}", fix)
 
     def _invalid(self, key: str, expected: str) -> UserError:
         return UserError(f"{self.where} has {self._show(key)}", f"set {key} to {expected}")

@@ -6,8 +6,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import Any
 
+from llm.checkpoint.settings import Settings
 from llm.errors import UserError
 
 AGAIN = "download or copy the checkpoint again"
@@ -43,15 +43,13 @@ class Store(ABC):
                 )
         return path
 
-    def json(self, name: str) -> dict[str, Any]:
+    def settings(self, name: str) -> Settings:
         path = self.path(name)
         try:
             content = json.loads(path.read_bytes())
         except ValueError as error:
             raise UserError(f"{path} is not valid JSON: {error}", AGAIN) from None
-        if not isinstance(content, dict):
-            raise UserError(f"{path} does not hold a JSON object", AGAIN)
-        return content
+        return Settings(content, f"{self.location}/{name}")
 
 
 class LocalStore(Store):
@@ -97,9 +95,10 @@ class HubStore(Store):
         return super().lacks(what, fix)
 
     def _list(self) -> dict[PurePosixPath, int]:
-        from huggingface_hub import RepoFile, list_repo_tree
+        from huggingface_hub import RepoFile, list_repo_tree, model_info
 
         try:
+            model_info(self._repo, timeout=10)  # the listing alone would wait on a dead network
             entries = list(list_repo_tree(self._repo, recursive=True))
         except _hub_errors() as error:
             self._refusal = self._explain(error)
@@ -159,19 +158,24 @@ class HubStore(Store):
 
 
 def _hub_errors() -> tuple[type[Exception], ...]:
-    """What a failed request raises. Other OSErrors, such as a full disk, are not the hub's fault."""
+    """What a failed request raises. Another OSError, such as a full disk, is not the hub's."""
     from huggingface_hub.errors import EntryNotFoundError, HFValidationError, HTTPError
 
     return (HTTPError, HFValidationError, EntryNotFoundError, ConnectionError, TimeoutError)
 
 
-def locate(source: str) -> tuple[Store, str | None]:
-    """The folder that `source` names or lies in and, if it is a file, that file's name."""
-    path = Path(os.path.abspath(os.path.expanduser(source)))  # links stay: hub caches are links
-    if source and path.is_dir():
-        return LocalStore(path), None
-    if path.is_file():
-        return LocalStore(path.parent), path.name
+def locate(source: str, also_in: str = ".") -> tuple[Store, str | None]:
+    """The folder that `source` names or lies in and, if it is a file, that file's name.
+
+    A relative path is tried from the working directory, then from `also_in`, then as a hub id.
+    """
+    for start in (".", also_in) if source else ():
+        # Links are not resolved: the files of a cached hub model are links to nameless blobs.
+        path = Path(os.path.abspath(Path(start, os.path.expanduser(source))))
+        if path.is_dir():
+            return LocalStore(path), None
+        if path.is_file():
+            return LocalStore(path.parent), path.name
     if match := _HUB_SOURCE.fullmatch(source):
         store = HubStore(match[1], match[2].lstrip("/"))
         return store, store.file

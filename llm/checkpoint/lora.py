@@ -1,0 +1,164 @@
+"""A PEFT LoRA adapter, merged into its base model's weights as they are read."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from llm.checkpoint.base import Checkpoint, Weight
+from llm.checkpoint.config import EMBEDDING, HEAD
+from llm.checkpoint.huggingface import has_tokenizer, load_tokenizer
+from llm.checkpoint.settings import Settings
+from llm.checkpoint.store import AGAIN, Store
+from llm.checkpoint.tensors import Stored, list_tensors
+from llm.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerFast
+
+_MERGE = "merge the adapter with peft (`merge_and_unload()`), save the model, and export that"
+_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+
+# These choose the tensors that an adapter has, which its file shows, or only matter to training.
+_HARMLESS = frozenset(
+    """auto_mapping base_model_name_or_path bias eva_config exclude_modules inference_mode
+    layers_pattern layers_to_transform lora_dropout megatron_core modules_to_save peft_version
+    qalora_group_size runtime_config target_modules""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class Merged:
+    """`base + scale * b @ a`. An embedding's factors are stored for its transpose."""
+
+    base: Weight
+    a: Stored
+    b: Stored
+    scale: float
+    transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def require_float(self) -> None:
+        for part in (self.base, self.a, self.b):
+            part.require_float()
+
+    def read(self, rows: slice = slice(None)) -> "Tensor":
+        a, b = self.a.read(), self.b.read()
+        left, right = (a.T, b.T) if self.transposed else (b, a)
+        return self.base.read(rows).addmm_(left[rows], right, alpha=self.scale)
+
+    def content(self) -> Iterator[memoryview]:
+        yield memoryview(self.scale.hex().encode())
+        for part in (self.base, self.a, self.b):
+            yield from part.content()
+
+
+class LoraCheckpoint(Checkpoint):
+    def __init__(
+        self, source: str, store: Store, open_base: Callable[[Store, Settings], Checkpoint]
+    ) -> None:
+        self._store = store
+        settings = store.settings("adapter_config.json")
+        self._read_settings(settings)
+        self._base = open_base(store, settings)
+        self._replaced, self._factors = _list_adapter(store)
+        config = self._base.config
+        # Training the embedding or the head unties them, and they may have grown by added tokens.
+        if {EMBEDDING, HEAD} & {*self._replaced, *self._factors}:
+            config = replace(config, tied=False)
+        if EMBEDDING in self._replaced:
+            config = replace(config, vocab=self._replaced[EMBEDDING].shape[0])
+        super().__init__(source, config)
+
+    def download_size(self) -> int:
+        return self._base.download_size()
+
+    def stop_ids(self) -> list[int]:
+        ids = [*self._base.stop_ids(), self.tokenizer().eos_token_id]
+        return [id for id in dict.fromkeys(ids) if id is not None]
+
+    def sampling(self) -> dict[str, float]:
+        return self._base.sampling()
+
+    def _read_settings(self, settings: Settings) -> None:
+        settings.only("peft_type", ("LORA",), "an adapter other than LoRA", _MERGE)
+        settings.only("task_type", ("CAUSAL_LM",), "an adapter for another task")
+        settings.only("use_dora", (False,), "DoRA", _MERGE)
+        plain = (True, False, "gaussian", "eva", "orthogonal")
+        settings.only("init_lora_weights", plain, "an adapter that alters its base model", _MERGE)
+        settings.only("revision", ("main",), "a base model at another revision", _MERGE)
+        self._alpha = settings.number("lora_alpha", 8)
+        self._rank = settings.count("r", 8)
+        self._alphas = _overrides(settings, "alpha_pattern")
+        self._ranks = _overrides(settings, "rank_pattern")
+        self._rank_stabilized = settings.flag("use_rslora")
+        settings.refuse_unread(_HARMLESS, _MERGE)
+
+    def _find_weights(self) -> dict[str, Weight]:
+        found: dict[str, Weight] = {**self._base.weights(), **self._replaced}
+        if not self._base.config.tied:  # which only the base model's weights may have shown
+            self.config = replace(self.config, tied=False)
+        for name, factors in self._factors.items():
+            found[name] = self._merge(name, found.get(name), factors)
+        return found
+
+    def _merge(self, name: str, base: Weight | None, factors: dict[str, Stored]) -> Merged:
+        fix = f"check that the adapter was trained on {self._base.source}"
+        if base is None or len(base.shape) != 2:
+            raise UserError(f"{self.source} adapts {name}, which its base model lacks", fix)
+        if len(factors) != 2:
+            raise UserError(f"{self.source} has only one of LoRA's two factors for {name}", AGAIN)
+        module = name.removesuffix(".weight")
+        rank = int(_first_match(self._ranks, module, self._rank))
+        outputs, inputs = base.shape[::-1] if name == EMBEDDING else base.shape
+        a, b = factors["A"], factors["B"]
+        if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
+            raise UserError(
+                f"the LoRA factors of {name} in {self.source} are {list(b.shape)} and "
+                f"{list(a.shape)}, but should be {[outputs, rank]} and {[rank, inputs]}",
+                fix,
+            )
+        alpha = _first_match(self._alphas, module, self._alpha)
+        scale = alpha / (rank**0.5 if self._rank_stabilized else rank)
+        return Merged(base, a, b, scale, transposed=name == EMBEDDING)
+
+    def _load_tokenizer(self) -> "PreTrainedTokenizerFast":
+        if has_tokenizer(self._store):
+            return load_tokenizer(self._store, self)
+        return self._base.tokenizer()
+
+
+def _list_adapter(store: Store) -> tuple[dict[str, Stored], dict[str, dict[str, Stored]]]:
+    """Replacements for whole tensors, and the factors A and B, by the name that they alter."""
+    safe, pickled = "adapter_model.safetensors", "adapter_model.bin"
+    path = store.path(pickled if pickled in store.names and safe not in store.names else safe)
+    replaced: dict[str, Stored] = {}
+    factors: dict[str, dict[str, Stored]] = {}
+    for name, tensor in list_tensors(path).items():
+        name = name.removeprefix("base_model.model.")
+        if match := _FACTOR.fullmatch(name):
+            factors.setdefault(f"{match[1]}.weight", {})[match[2]] = tensor
+        elif ".modules_to_save." in name:  # the trained copy, which outranks the frozen one
+            replaced[name.replace(".modules_to_save.", ".")] = tensor
+        else:
+            replaced.setdefault(re.sub(r"\.(base_layer|original_module)\.", ".", name), tensor)
+    if not factors:
+        raise UserError(f"{path} holds no LoRA weights", "save the adapter again")
+    return replaced, factors
+
+
+def _overrides(settings: Settings, key: str) -> dict[re.Pattern[str], float]:
+    """A pattern has to match the end of a module's name, from a dot on."""
+    values = Settings(settings.get(key, {}), f"{key} in {settings.where}")
+    try:
+        return {re.compile(rf"(^|\.)({p})$"): values.number(p) for p in settings.get(key, {})}
+    except re.error as error:
+        raise UserError(f"{values.where} has a broken pattern: {error}", "correct it") from None
+
+
+def _first_match(overrides: dict[re.Pattern[str], float], module: str, default: float) -> float:
+    return next((value for pattern, value in overrides.items() if pattern.search(module)), default)

@@ -1,0 +1,185 @@
+"""Fast tokenizers from the vocabulary files that come without Hugging Face's JSON."""
+
+import base64
+import re
+import struct
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from llm.checkpoint.store import AGAIN
+from llm.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+# Llama 3's format as Meta's own code writes it: with no default system prompt and no date.
+LLAMA3_CHAT = (
+    "{% macro header(role) %}{{ '<|start_header_id|>' ~ role ~ '<|end_header_id|>\n\n' }}"
+    "{% endmacro %}"
+    "{{ bos_token }}"
+    "{% for turn in messages %}{{ header(turn.role) ~ turn.content | trim ~ '<|eot_id|>' }}"
+    "{% endfor %}"
+    "{{ header('assistant') if add_generation_prompt }}"
+)
+LLAMA3_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3_SPECIAL = [  # the 256 ids after the vocabulary, as Llama 3.1 and later name them
+    "<|begin_of_text|>",
+    "<|end_of_text|>",
+    "<|reserved_special_token_0|>",
+    "<|reserved_special_token_1|>",
+    "<|finetune_right_pad_id|>",
+    "<|reserved_special_token_2|>",
+    "<|start_header_id|>",
+    "<|end_header_id|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|python_tag|>",
+    *(f"<|reserved_special_token_{index}|>" for index in range(3, 248)),
+]
+_SPACE = "▁"
+
+
+def is_tiktoken(path: Path) -> bool:
+    """Llama 3 and Llama 2 both call their file tokenizer.model."""
+    with path.open("rb") as file:
+        return re.match(rb"[\w+/]+=* \d+\s", file.read(64)) is not None
+
+
+def from_tiktoken(path: Path) -> "PreTrainedTokenizerFast":
+    """Llama 3's tokenizer. Each line is a token's bytes in base64, and its rank."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    letters = bytes_to_unicode()
+    try:
+        lines = (line.split() for line in path.read_bytes().splitlines() if line.strip())
+        vocab = {
+            base64.b64decode(token, validate=True).decode("latin-1").translate(letters): int(rank)
+            for token, rank in lines
+        }
+    except ValueError as error:
+        raise UserError(f"{path} is a damaged tiktoken vocabulary ({error})", AGAIN) from None
+    if sorted(vocab.values()) != list(range(len(vocab))):
+        raise UserError(f"{path} is a damaged tiktoken vocabulary (gaps in its ranks)", AGAIN)
+    tokenizer = Tokenizer(models.BPE(vocab, _merges(vocab, vocab), ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(LLAMA3_SPLIT), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    return _finish(tokenizer, _LLAMA3_SPECIAL, *_LLAMA3_SPECIAL[:2])
+
+
+def from_sentencepiece(path: Path) -> "PreTrainedTokenizerFast":
+    """Like llama2.c and transformers, this keeps runs of spaces whatever the file says."""
+    from google.protobuf.message import DecodeError
+    from sentencepiece import sentencepiece_model_pb2
+
+    proto = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+    try:
+        proto.ParseFromString(path.read_bytes())
+    except DecodeError:
+        proto.Clear()
+    if not proto.HasField("trainer_spec"):
+        raise UserError(f"{path} is neither a SentencePiece model nor a tiktoken vocabulary", AGAIN)
+    trainer, kinds = proto.trainer_spec, proto.SentencePiece
+    for what, present in {
+        "a model type other than BPE": trainer.model_type != trainer.BPE,
+        "no byte fallback": not trainer.byte_fallback,
+        "normalization rules": proto.normalizer_spec.precompiled_charsmap,
+        "spaces as suffixes": trainer.treat_whitespace_as_suffix,
+        "user-defined symbols": any(piece.type == kinds.USER_DEFINED for piece in proto.pieces),
+        "no BOS or no EOS": min(trainer.bos_id, trainer.eos_id) < 0,
+    }.items():
+        if present:
+            raise UserError(
+                f"{path} is a SentencePiece model with {what}, which is not supported",
+                "convert the model to Hugging Face's format, with a tokenizer.json",
+            )
+    special = [trainer.unk_id, trainer.bos_id, trainer.eos_id]
+    special += [id for id, piece in enumerate(proto.pieces) if piece.type == kinds.CONTROL]
+    pieces = [(piece.piece, piece.score) for piece in proto.pieces]
+    return _from_pieces(pieces, special, proto.normalizer_spec.add_dummy_prefix)
+
+
+def from_llama2c(path: Path) -> "PreTrainedTokenizerFast":
+    """A SentencePiece model as llama2.c stores it: a score, a length and the text of each piece."""
+    data = path.read_bytes()
+    pieces = []
+    offset = 4  # the longest piece's length
+    try:
+        while offset < len(data):
+            score, length = struct.unpack_from("<fI", data, offset)
+            (text,) = struct.unpack_from(f"{length}s", data, offset + 8)
+            pieces.append((text.decode().replace(" ", _SPACE), score))
+            offset += 8 + length
+    except (struct.error, UnicodeDecodeError):
+        pieces = []
+    if len(pieces) < 3 + 256:
+        raise UserError(f"{path} is truncated, or no llama2.c tokenizer", AGAIN)
+    # llama2.c writes line breaks around BOS and EOS, for printing.
+    pieces[:3] = [(text.strip(), score) for text, score in pieces[:3]]
+    return _from_pieces(pieces, [0, 1, 2], dummy_prefix=True)
+
+
+def _from_pieces(
+    pieces: Sequence[tuple[str, float]], special_ids: Sequence[int], dummy_prefix: bool
+) -> "PreTrainedTokenizerFast":
+    """SentencePiece's BPE with byte fallback. `special_ids` starts with unknown, BOS and EOS."""
+    vocab = {text: id for id, (text, _) in enumerate(pieces)}
+    special = [pieces[id][0] for id in special_ids]
+    merges = _merges(vocab, {text: -score for text, score in pieces if text not in special})
+    unknown, bos, eos = special[:3]
+    tokenizer = Tokenizer(
+        models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    prepend = [normalizers.Prepend(_SPACE)] if dummy_prefix else []
+    strip = [decoders.Strip(" ", left=1)] if dummy_prefix else []
+    tokenizer.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", _SPACE)])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    return _finish(tokenizer, special, bos, eos)
+
+
+def _merges(vocab: Mapping[str, int], ranks: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Both formats join any two neighbours that spell a token, the lowest rank first.
+
+    Among equal ranks, as Llama 2's runs of spaces have, they take the leftmost pair. Putting the
+    longest left part first does the same, since that is the part which has been growing.
+    """
+    merges = [
+        (rank, -cut, token[:cut], token[cut:])
+        for token, rank in ranks.items()
+        for cut in range(1, len(token))
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
+    return [(left, right) for _, _, left, right in sorted(merges)]
+
+
+def _finish(
+    tokenizer: Tokenizer, special: Sequence[str], bos: str, eos: str
+) -> "PreTrainedTokenizerFast":
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in special])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{bos} $A", special_tokens=[(bos, tokenizer.token_to_id(bos))]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=bos, eos_token=eos)
