@@ -1,0 +1,1 @@
+"""The static decoder block, and the traced graph that everything else reads."""

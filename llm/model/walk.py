@@ -1,0 +1,121 @@
+"""Runs a traced graph with one layer's weights. Observers and the simulation hook in here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm.checkpoint.config import ModelConfig
+from llm.model import gemm
+from llm.model.graph import Graph, Node
+from llm.model.positions import causal_mask, rope_rows
+
+Weights = Mapping[str, Tensor]
+Visit = Callable[[Node, Tensor], Tensor]  # sees each float tensor, and may replace it
+KeysValues = tuple[Tensor, Tensor]
+
+_CHUNK = 256  # keeps the attention scores of a long sequence small
+
+
+class Walk:
+    """One run of a graph, which can pause before any node. Dead values are dropped."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Weights,
+        inputs: Sequence[Tensor],
+        visit: Visit | None = None,
+        product: gemm.Product = gemm.exact,
+    ) -> None:
+        self.graph, self.weights, self.visit, self.product = graph, weights, visit, product
+        self.values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+        self._next = 0
+
+    def run(self, until: Node | None = None) -> None:
+        for node in self.graph.nodes[self._next :]:
+            if node is until:
+                return
+            value = self.values[node] if node.op == "input" else self.compute(node)
+            if self.visit is not None and isinstance(value, Tensor) and value.is_floating_point():
+                value = self.visit(node, value)
+            self.values[node] = value
+            self._next += 1
+            for source in node.sources():
+                if self.graph.users[source][-1] is node and source not in self.graph.outputs:
+                    self.values.pop(source, None)
+
+    def finish(self) -> list[Tensor]:
+        self.run()
+        return [self.values[node] for node in self.graph.outputs]
+
+    def compute(self, node: Node) -> Any:
+        args, kwargs = node.arguments(self.values.__getitem__)
+        if node.op == "linear":
+            y = self.product(args[0], self.weights[f"{node.name}.weight"])
+            bias = self.weights.get(f"{node.name}.bias")
+            return y if bias is None else y + bias
+        if isinstance(node.module, torch.nn.RMSNorm):
+            gain = self.weights[f"{node.name}.weight"]
+            return torch.rms_norm(args[0], gain.shape, gain, node.module.eps)
+        return node.call(*args, **kwargs)
+
+
+class _ShapeWalk(Walk):
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
+        super().__init__(graph, {}, inputs)
+        self.seen = dict(self.values)
+
+    def compute(self, node: Node) -> Any:
+        if node.module is None:
+            value = super().compute(node)
+        else:
+            shape = self.values[node.args[0]].shape
+            value = torch.ones(*shape[:-1], getattr(node.module, "out_features", shape[-1]))
+        self.seen[node] = map_tensors(value, lambda t: t.to("meta"))
+        return value
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        return tuple(map_tensors(item, change) for item in value)
+    return value
+
+
+def examples(graph: Graph, inputs: Sequence[Tensor]) -> dict[Node, Any]:
+    """Each node's value for inputs of these shapes; of a tensor, only shape and type count."""
+    walk = _ShapeWalk(graph, inputs)
+    walk.run()
+    return walk.seen
+
+
+def empty_cache(config: ModelConfig, slots: int = 0) -> KeysValues:
+    zeros = torch.zeros(1, config.kv_heads, slots, config.head_dim)
+    return zeros, zeros
+
+
+def block_inputs(config: ModelConfig, x: Tensor, cache: KeysValues) -> list[Tensor]:
+    """A block's inputs for the tokens `x`, `[tokens, hidden]`, that follow a full cache."""
+    past, tokens = cache[0].shape[2], len(x)
+    return [x[None, None], *rope_rows(config, past, tokens), causal_mask(past, tokens), *cache]
+
+
+def run_block(
+    graph: Graph,
+    config: ModelConfig,
+    weights: Weights,
+    x: Tensor,
+    cache: KeysValues,
+    visit: Visit | None = None,
+    product: gemm.Product = gemm.exact,
+) -> tuple[Tensor, KeysValues]:
+    """Runs `x`, `[tokens, hidden]`, in chunks. Returns the output and the grown cache."""
+    outputs = []
+    for chunk in x.split(_CHUNK):
+        y, k, v = Walk(graph, weights, block_inputs(config, chunk, cache), visit, product).finish()
+        cache = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
+        outputs.append(y.reshape(chunk.shape))
+    return torch.cat(outputs), cache
