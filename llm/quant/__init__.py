@@ -1,0 +1,1 @@
+"""Schemes, transforms, rounding, ranges and the simulation of a quantized block."""

@@ -1,0 +1,133 @@
+"""The observer: watches a graph run, and gives each of its tensors an encoding."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm.model.graph import Graph, Node
+from llm.model.walk import map_tensors
+from llm.quant.encoding import SIGNED_UNIT, UNIT, Encoding
+
+Encodings = dict[str, Encoding]
+
+# Ops that only move values, and so keep their input's encoding.
+MOVES = frozenset(
+    {"reshape", "view", "flatten", "squeeze", "unsqueeze", "contiguous", "permute", "transpose"}
+    | {"split", "chunk", "getitem", "cat", "linear_input", "cached"}
+)
+_FIXED_BY_OP = {"softmax": UNIT, "sigmoid": UNIT, "tanh": SIGNED_UNIT}
+_FIXED_BY_INPUT = {"cos": SIGNED_UNIT, "sin": SIGNED_UNIT}
+
+# 16-bit ranges reach this far beyond all that calibration saw, for text unlike the corpus.
+HEADROOM = 1.5
+# Masked scores saturate this far below the lowest real one, where softmax gives exactly zero.
+_MASK_MARGIN = 20.0
+
+
+class Observer:
+    """A walker's hook. Tensors that must share an encoding form a group, named by its root."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        examples: Mapping[Node, Any],
+        given: Encoding,
+        input_bits: Mapping[str, int],
+        kv_bits: int,
+    ) -> None:
+        """`given` is the encoding of the first input; `input_bits` is by linear layer."""
+        self._graph = graph
+        self._parent: dict[Node, Node] = {}
+        self._bits: dict[Node, int] = {}
+        self._fixed = {graph.inputs[0]: given}
+        self._extremes: dict[Node, list[Tensor]] = defaultdict(list)
+        self._counts: dict[Node, int] = defaultdict(int)
+        self._watched: set[Node] = set()
+        self._masked = {u for n in graph.inputs if n.name == "mask" for u in graph.users[n]}
+        caches = graph.inputs[len(graph.inputs) - len(graph.outputs) + 1 :]
+        for node in graph.nodes:
+            if _is_float(examples[node]) and node.name != "mask":
+                self._bits[node] = kv_bits if node.op == "cached" or node in caches else 16
+                if node.op == "linear_input":
+                    self._bits[node] = max(input_bits[user.name] for user in graph.users[node])
+                self._place(node)
+        for cache, update in zip(caches, graph.outputs[1:], strict=True):
+            self._parent[self._root(update)] = self._root(cache)
+        self._symmetric = {self._root(cache) for cache in caches}  # HTP's MatMul demands it
+
+    def _place(self, node: Node) -> None:
+        self._parent[node] = node
+        fixed = _FIXED_BY_INPUT.get(node.name) if node.op == "input" else _FIXED_BY_OP.get(node.op)
+        roots = list(dict.fromkeys(self._root(s) for s in node.sources() if s in self._parent))
+        widths = {self._bits[root] for root in roots}
+        if node.op in MOVES and node.op not in ("linear_input", "cached") and len(widths) == 1:
+            (self._bits[node],) = widths
+        joinable = len(roots) == 1 or not any(root in self._fixed for root in roots)
+        if fixed:
+            self._fixed[node] = fixed
+        elif node.op in MOVES and widths == {self._bits[node]} and joinable:
+            for member in (node, *roots):
+                self._parent[member] = roots[0]
+        elif node not in self._fixed and node not in self._masked:
+            self._watched.add(node)
+
+    def _root(self, node: Node) -> Node:
+        while self._parent[node] is not node:
+            node = self._parent[node]
+        return node
+
+    def __call__(self, node: Node, x: Tensor) -> Tensor:
+        if node in self._watched and x.numel():
+            root = self._root(node)
+            if self._bits[root] == 16:
+                self._extremes[root].append(torch.stack(x.aminmax())[:, None])
+            else:
+                rows = torch.atleast_2d(x).flatten(0, -2)
+                self._extremes[root].append(torch.stack([rows.amin(1), rows.amax(1)]))
+            self._counts[root] += x.numel()
+        return x
+
+    def encodings(self) -> Encodings:
+        """For every float tensor but the mask, which all layers share."""
+        roots = {self._root(node) for node in self._parent}
+        chosen = {root: self._fixed.get(root) or self._choose(root) for root in roots}
+        return {node.name: chosen[self._root(node)] for node in self._parent}
+
+    def _choose(self, root: Node) -> Encoding:
+        if root in self._masked:
+            scores = self._choose(next(self._root(s) for s in root.sources() if s in self._parent))
+            return Encoding.covering(scores.low - _MASK_MARGIN, scores.high, 16)
+        lows, highs = torch.cat(self._extremes[root], dim=1)
+        low, high = lows.min().item(), highs.max().item()
+        bits, symmetric = self._bits[root], root in self._symmetric
+        if bits == 16:
+            return Encoding.covering(low * HEADROOM, high * HEADROOM, bits, symmetric)
+
+        def noise(e: Encoding) -> float:
+            clipped = (e.low - lows).relu().square() + (highs - e.high).relu().square()
+            return self._counts[root] * e.scale**2 / 12 + CLIP_PENALTY * clipped.sum().item()
+
+        shares = torch.linspace(1, 0.3, 29).tolist()
+        return min(
+            (Encoding.covering(low * s, high * s, bits, symmetric) for s in shares), key=noise
+        )
+
+
+# Clipping counts for more than rounding: it hits single tokens hard, and new text clips more.
+CLIP_PENALTY = 4.0
+
+
+def mask_encoding(graph: Graph, layers: list[Encodings]) -> Encoding:
+    """Deep enough to push the highest score of any layer to the bottom of its range."""
+    masked = [u.name for node in graph.inputs if node.name == "mask" for u in graph.users[node]]
+    depth = max(layer[name].high - layer[name].low for layer in layers for name in masked)
+    return Encoding.covering(-depth, 0, 16)
+
+
+def _is_float(value: Any) -> bool:
+    found: list[bool] = []
+    map_tensors(value, lambda tensor: found.append(tensor.is_floating_point()))
+    return any(found)

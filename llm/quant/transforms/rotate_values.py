@@ -1,0 +1,15 @@
+"""Rotates each head's values, and back in `o_proj`: the cache and `o_proj` see no outliers."""
+
+from torch import Tensor
+
+from llm.checkpoint.config import ModelConfig
+from llm.quant.hadamard import rotate
+
+
+def rotate_values(weights: dict[str, Tensor], config: ModelConfig) -> None:
+    for name in ("self_attn.v_proj.weight", "self_attn.v_proj.bias"):
+        if name in weights:
+            heads = weights[name].unflatten(0, (config.kv_heads, config.head_dim))
+            weights[name] = rotate(heads, dim=1).flatten(0, 1)
+    heads = weights["self_attn.o_proj.weight"].unflatten(1, (config.heads, config.head_dim))
+    weights["self_attn.o_proj.weight"] = rotate(heads).flatten(1)
