@@ -1,0 +1,38 @@
+"""Where our files live, how they appear whole or not at all, and their digests."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import xxhash
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("LLM_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qnn-llm"
+
+
+@contextlib.contextmanager
+def whole(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which replaces `path` once the block has ended well."""
+    for stale in path.parent.glob(".*.partial"):
+        pid = stale.name.split(".")[-2]
+        if stale.name == f".{path.name}.{pid}.partial" and not Path("/proc", pid).exists():
+            stale.unlink(missing_ok=True)  # its writer was killed
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, cast(Any, xxhash.xxh3_128)).hexdigest()

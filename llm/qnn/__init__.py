@@ -1,0 +1,1 @@
+"""All that touches QNN: the libraries, the SoCs, op rules, compiling and estimates."""

@@ -1,0 +1,75 @@
+"""What a rule builds QNN ops with."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from llm.model.graph import op_name
+from llm.qnn.ir import BUILT_IN, CpuOp, Filter, Op, Param, Value
+from llm.quant.encoding import Encoding
+
+
+class Declined(Exception):
+    """Raised by a rule for arguments that it cannot lower. The op then runs on the CPU."""
+
+
+class Builder:
+    """Collects ops for one node. `shape` and `encoding` are those of the node's result."""
+
+    def __init__(self, name: str, example: Any, encoding: Encoding | None) -> None:
+        self.name, self.example, self.encoding = name, example, encoding
+        self.ops: list[Op | CpuOp] = []
+        self._count = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.example.shape)
+
+    def value(self, shape: Sequence[int], encoding: Encoding | None, **more: Any) -> Value:
+        self._count += 1
+        return Value(f"{self.name}_{self._count}", tuple(shape), encoding, **more)
+
+    def op(
+        self,
+        type: str,
+        inputs: Sequence[Value | Filter],
+        shape: Sequence[int] | None = None,
+        encoding: Encoding | None = None,
+        package: str = BUILT_IN,
+        **params: Param,
+    ) -> Value:
+        """Adds an op, by QNN's names for it and its parameters, and returns its output."""
+        output = self.value(self.shape if shape is None else shape, encoding or self.encoding)
+        self.ops.append(Op(type, tuple(inputs), (output,), params, package))
+        return output
+
+    def constant(self, value: Any, encoding: Encoding | None = None) -> Value:
+        """A number or a tensor, in 16 bits."""
+        tensor = torch.atleast_1d(torch.as_tensor(value, dtype=torch.float32))
+        encoding = encoding or Encoding.covering(tensor.min().item(), tensor.max().item(), 16)
+        return self.value(tensor.shape, encoding, data=encoding.to_bytes(tensor))
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        return x if x.shape == tuple(shape) else self.op("Reshape", [x], shape, x.encoding)
+
+    def convert(self, x: Value, encoding: Encoding | None) -> Value:
+        return x if x.encoding == encoding else self.op("Convert", [x], x.shape, encoding)
+
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[str, Callable[..., Any]] = {}
+
+
+def register_rule(*ops: Any) -> Callable[[Rule], Rule]:
+    """Decorates `rule(builder, *args, **kwargs)`, which lowers these torch ops to QNN's.
+
+    The arguments are the op's own, with a `Value` for each tensor; so is the result.
+    """
+
+    def register(rule: Rule) -> Rule:
+        RULES.update({op_name(op): rule for op in ops})
+        return rule
+
+    return register

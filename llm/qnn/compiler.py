@@ -1,0 +1,63 @@
+"""Runs the HTP compiler in a process of its own: a crash is then an error like any other, its
+chatter goes to a log, and its memory is returned."""
+
+import errno
+import json
+import pickle
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from llm.errors import UserError
+from llm.qnn.ir import Segment
+
+
+def compile_context(
+    options: bytes, segments: Sequence[Segment], folder: Path, context: Path
+) -> dict[str, Any]:
+    """Writes one QNN context with a graph for each segment. Its log stays in `folder`.
+
+    Returns the `costs` of each graph, and the `spill_fill` bytes that the context needs.
+    """
+    folder.mkdir(exist_ok=True)
+    job, log = folder / "job", folder / "log"
+    job.write_bytes(pickle.dumps((options, segments)))
+    try:
+        with log.open("wb") as output:
+            # The worker must import this very package, however it was found.
+            start = "import sys; sys.path[:] = sys.argv[2:]; from llm.qnn.worker import run; run()"
+            command = [sys.executable, "-c", start, str(folder), *sys.path]
+            status = subprocess.call(
+                command, stdout=output, stderr=output, stdin=subprocess.DEVNULL
+            )
+        if status:
+            raise _failure(segments[0].method, status, log)
+        (folder / "context").replace(context)
+        return dict(json.loads((folder / "report").read_text()))
+    finally:
+        for name in ("job", "context", "report"):
+            (folder / name).unlink(missing_ok=True)
+
+
+def _failure(method: str, status: int, log: Path) -> BaseException:
+    text = log.read_text(errors="replace")
+    if status == -signal.SIGINT:
+        return KeyboardInterrupt()
+    if f"[Errno {errno.ENOSPC}]" in text or not shutil.disk_usage(log).free:
+        return OSError(errno.ENOSPC, "No space left on device", str(log.parent))
+    if status == -signal.SIGKILL:
+        return UserError(
+            f"the HTP compiler was killed while compiling {method}, most likely for want of memory",
+            "use more --shards; finished work is kept",
+        )
+    how = f"crashed ({signal.Signals(-status).name})" if status < 0 else "failed"
+    errors = dict.fromkeys(re.findall(r"(?:<E>|\[ERROR\]|\w+Error:).*", text))
+    return UserError(
+        "\n  ".join([f"the HTP compiler {how} on {method}", *list(errors)[:3]]),
+        f"try a smaller --prefill or --context, or more --shards; the whole log is {log}",
+    )

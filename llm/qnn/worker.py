@@ -1,0 +1,51 @@
+"""The compiler's process: given a FOLDER as its argument, it compiles FOLDER/job.
+
+It writes FOLDER/context and FOLDER/report. Its output must go to FOLDER/log, which it reads back.
+"""
+
+import ctypes
+import json
+import pickle
+import signal
+import sys
+from pathlib import Path
+
+from llm.qnn import estimate, sdk
+from llm.qnn.wrappers import Wrappers
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _compile(folder: Path) -> int:
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a killed export leaves no compiler running
+    options, segments = pickle.loads((folder / "job").read_bytes())
+    names = [segment.method for segment in segments]
+    manager = sdk.binding().QnnManager(options)
+    if manager.InitBackend().value or manager.InitContext(names).value:
+        return 1
+    wrappers = Wrappers()
+    context = manager.Compile(names, [wrappers.graph(segment) for segment in segments])
+    if not len(context):  # a failed compilation raises nothing
+        return 1
+    libc.fflush(None)
+    costs = estimate.costs((folder / "log").read_text(errors="replace"), len(names))
+    (folder / "context").write_bytes(context.data)
+    manager.DestroyContext()
+    manager.Destroy()
+    del wrappers
+
+    reader = sdk.binding().QnnManager(options, (folder / "context").read_bytes())
+    if reader.InitBackend().value or reader.InitContextCache().value:
+        return 1
+    report = {
+        "costs": dict(zip(names, costs, strict=True)),
+        "spill_fill": reader.GetSpillFillBufferSize(),
+    }
+    (folder / "report").write_text(json.dumps(report))
+    reader.Destroy()
+    return 0
+
+
+def run() -> None:
+    sys.exit(_compile(Path(sys.argv[1])))
