@@ -1,0 +1,1 @@
+"""What a .pte holds, and how it is written and read."""

@@ -1,0 +1,93 @@
+"""The trailer of a .pte: sections, manifest and checksum, as docs/format.md describes them."""
+
+import json
+import os
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import xxhash
+
+from llm import files
+from llm.errors import UserError
+
+FORMAT_VERSION = 1
+
+Manifest = dict[str, Any]
+
+_MAGIC = b"QNNLLM\r\n"
+_FOOTER = struct.Struct("<QIIQ8s")  # manifest size, format version, zero, checksum, magic
+_UNSUMMED = 16  # the checksum and the magic
+_PAGE = 4096
+_AGAIN = "copy it again, or export it again with python -m llm.export"
+
+
+def write_container(
+    path: Path,
+    write_program: Callable[[BinaryIO], object],
+    sections: Mapping[str, bytes | memoryview],
+    manifest: Manifest,
+) -> None:
+    with files.whole(path) as partial, partial.open("w+b") as file:
+        write_program(file)
+        places = {}
+        for name, data in sections.items():
+            file.write(bytes(-file.tell() % _PAGE))
+            places[name] = {"offset": file.tell(), "size": file.write(data)}
+        described = {**manifest, "format_version": FORMAT_VERSION, "sections": places}
+        size = file.write(json.dumps(described, allow_nan=False).encode())
+        file.write(_FOOTER.pack(size, FORMAT_VERSION, 0, 0, _MAGIC)[:-_UNSUMMED])
+        file.write(struct.pack("<Q", _checksum(file, file.tell())) + _MAGIC)
+
+
+def read_manifest(path: Path, verify: bool = False) -> Manifest:
+    """With `verify`, only after the checksum of the whole file has matched."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise UserError(
+            f"cannot open {path}: {error.strerror}", "python -m llm.export makes a .pte"
+        ) from error
+    with file:
+        start, end = file.read(8), file.seek(0, os.SEEK_END) - _FOOTER.size
+        if start[4:6] != b"ET" or end < 0:
+            raise UserError(f"{path} is not a .pte file", "python -m llm.export makes one")
+        file.seek(end)
+        size, version, _, checksum, magic = _FOOTER.unpack(file.read())
+        if magic != _MAGIC:
+            raise UserError(f"{path} is truncated, or was not made by llm.export", _AGAIN)
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}",
+                "upgrade qnn-llm",
+            )
+        damaged = UserError(f"{path} is damaged", _AGAIN)
+        if size > end or (verify and checksum != _checksum(file, end + _FOOTER.size - _UNSUMMED)):
+            raise damaged
+        file.seek(end - size)
+        try:
+            return dict(json.loads(file.read(size)))
+        except (ValueError, TypeError) as error:
+            raise damaged from error
+
+
+def read_section(path: Path, name: str) -> bytes:
+    place = read_manifest(path)["sections"][name]
+    with path.open("rb") as file:
+        file.seek(place["offset"])
+        return file.read(place["size"])
+
+
+def _checksum(file: BinaryIO, size: int) -> int:
+    """Of the first `size` bytes, after which the file is left."""
+    digest = xxhash.xxh64()
+    for piece in _pieces(file, size):
+        digest.update(piece)
+    return digest.intdigest()
+
+
+def _pieces(file: BinaryIO, size: int) -> Iterator[bytes]:
+    file.seek(0)
+    for start in range(0, size, 2**20):
+        yield file.read(min(2**20, size - start))

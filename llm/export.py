@@ -1,0 +1,122 @@
+"""Quantizes a Llama or Qwen model, compiles it for a Snapdragon NPU, and writes one .pte."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from llm import cli, console, noise
+from llm.files import cache_folder
+from llm.pipeline import cache
+from llm.pipeline.recipe import find_recipe, read_recipe, shipped
+from llm.quant.scheme import SCHEMES
+
+StrPath = str | os.PathLike[str]
+
+
+def export(
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    soc: str | None = None,
+    emulator: bool = False,
+    scheme: str | None = None,
+    checkpoint: StrPath | None = None,
+    context: int | Sequence[int] | None = None,
+    prefill: int | None = None,
+    verify: int | None = None,
+    shards: int | None = None,
+    calibration: Sequence[StrPath] = (),
+    calibration_tokens: int | None = None,
+    kv_bits: int | None = None,
+    check: bool = True,
+) -> Path:
+    """Does what the command does, with its flags as arguments. Returns the file's path."""
+    from llm.pipeline.job import choose_target, plan_job
+
+    recipe = find_recipe(os.fspath(model)).changed(
+        "the export's options",
+        source=checkpoint and os.fspath(checkpoint),
+        scheme=scheme,
+        context=context,
+        prefill=prefill,
+        verify=verify,
+        shards=shards,
+        calibration_tokens=calibration_tokens,
+        kv_bits=kv_bits,
+    )
+    with cache.in_use():
+        path = None if output is None else Path(output)
+        job = plan_job(recipe, choose_target(soc, emulator), path, [Path(f) for f in calibration])
+        with noise.logged():
+            from llm.pipeline.export import build, open_model, simulate
+        simulation = simulate(open_model(job))
+        build(simulation, job.target, job.plan, job.output)
+    return job.output
+
+
+def _lengths(text: str) -> list[int]:
+    return [cli.positive(part.strip()) for part in text.split(",")]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = cli.parser("export", __doc__, 'qwen3-1.7b --soc "8 Gen 3"')
+    add = parser.add_argument
+    add("model", nargs="?", help="a recipe's name or file, a Hugging Face id, or a folder")
+    add("-o", "--output", metavar="X.pte", help="default: the model's name, in this folder")
+    add(
+        "--soc", metavar="NAME", help="default: the attached device's, else SM8650 for the emulator"
+    )
+    add("--emulator", action="store_true", help="make a file that also loads on this computer")
+    add("--scheme", choices=SCHEMES, help="default: 16a8w, and 16a4w from 0.5B parameters")
+    add("--checkpoint", metavar="PATH", help="other weights for the recipe")
+    add("--context", type=_lengths, metavar="N[,N...]", help="context lengths in tokens")
+    add("--prefill", type=cli.positive, metavar="N", help="tokens in a chunk of the prompt")
+    add("--verify", type=int, metavar="N", help="tokens in a step that checks guesses; 0 for none")
+    add("--shards", type=cli.positive, metavar="N", help="default: as few as fit")
+    add("--kv-bits", type=int, choices=(8, 16), help="width of the KV cache")
+    add("--calibration", nargs="+", default=(), metavar="FILE", help="your own calibration text")
+    add("--calibration-tokens", type=cli.positive, metavar="N", help="how much of the text to use")
+    add("--no-check", dest="check", action="store_false", help="skip the accuracy check")
+    add = parser.add_argument_group("instead of exporting").add_argument
+    add("--list", action="store_true", help="show the recipes")
+    add("--list-cache", action="store_true", help="show the cached work")
+    add("--clear-cache", action="store_true", help="remove the cached work of MODEL, or all of it")
+    return parser
+
+
+def _list_recipes() -> None:
+    for recipe in map(read_recipe, shipped().values()):
+        tried = "measured on its real weights" if recipe.measured else "not run on its real weights"
+        print(f"{recipe.name:<14}{recipe.scheme or '':<8}{recipe.source:<52}{tried}")
+
+
+def _list_cache() -> None:
+    shelves = cache.listing()
+    for model, folder, size in shelves:
+        print(f"{model:<24}{console.size(size):>10}  {folder.name}")
+    print(f"{console.size(sum(size for _, _, size in shelves))} in {cache_folder()}")
+
+
+def main() -> int:
+    parser = _parser()
+    options = vars(parser.parse_args())
+    recipes, shelves, clear = (options.pop(key) for key in ("list", "list_cache", "clear_cache"))
+    if recipes:
+        _list_recipes()
+    elif shelves:
+        _list_cache()
+    elif clear:
+        model = options["model"]
+        if model and model not in {name for name, _, _ in cache.listing()}:
+            model = find_recipe(model).name
+        console.say(f"freed {console.size(cache.clear(model))}")
+    elif options["model"]:
+        print(export(**options))
+    else:
+        parser.error("name a model; --list shows the recipes")
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,120 @@
+"""Finished work, in a folder for each stage and set of inputs.
+
+A file counts only while the digest written beside it matches, so a damaged or half-written one is
+simply missing.
+"""
+
+import contextlib
+import fcntl
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from llm import __version__, console, files
+from llm.errors import UserError
+from llm.files import cache_folder
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    digest: str
+
+
+class Shelf:
+    """The entries of one stage for one set of inputs."""
+
+    def __init__(self, stage: str, model: str, inputs: Any) -> None:
+        """`inputs` is JSON data that holds everything on which the entries depend."""
+        key = xxhash.xxh3_128_hexdigest(json.dumps([__version__, inputs], sort_keys=True).encode())
+        self.name = f"{stage}-{key}"
+        self.folder = cache_folder() / self.name
+        self._model = model
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """For writing. A second export of the same thing waits here, and then finds it done."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / "lock").open("a") as lock:
+            if not _try_lock(lock, fcntl.LOCK_EX):
+                console.say("waiting for another export that is doing the same work")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            (self.folder / "model").write_text(self._model)
+            yield
+
+    def find(self, name: str) -> Entry | None:
+        path = self.folder / name
+        try:
+            expected = path.with_name(f"{name}.digest").read_bytes()
+            found = files.digest(path)
+        except FileNotFoundError:
+            return None
+        if found.encode() != expected:
+            console.warn(f"{path} is damaged and will be rebuilt")
+            return None
+        return Entry(path, found)
+
+    def put(self, name: str, write: Callable[[Path], object]) -> Entry:
+        path = self.folder / name
+        with files.whole(path) as partial:
+            write(partial)
+            entry = Entry(path, files.digest(partial))
+        with files.whole(path.with_name(f"{name}.digest")) as partial:
+            partial.write_text(entry.digest)
+        return entry
+
+    def drop(self, name: str) -> None:
+        for path in (f"{name}.digest", name):
+            (self.folder / path).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def in_use() -> Iterator[None]:
+    """Keeps `clear` away."""
+    with _usage_lock() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
+
+
+def listing() -> list[tuple[str, Path, int]]:
+    """The model, folder and size in bytes of each shelf."""
+    labels = cache_folder().glob(f"*-{'[0-9a-f]' * 32}/model")
+    return sorted(
+        (label.read_text(), label.parent, sum(f.stat().st_size for f in label.parent.iterdir()))
+        for label in labels
+    )
+
+
+def clear(model: str | None = None) -> int:
+    """Removes the shelves of one model, or of all, and nothing else. Returns the bytes freed."""
+    with _usage_lock() as lock:
+        if not _try_lock(lock, fcntl.LOCK_EX):
+            raise UserError("an export or evaluation is using the cache", "wait until it ends")
+        chosen = [(folder, size) for name, folder, size in listing() if model in (None, name)]
+        for folder, _ in chosen:
+            shutil.rmtree(folder)
+    return sum(size for _, size in chosen)
+
+
+def _usage_lock() -> IO[str]:
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        return (cache_folder() / "lock").open("a")
+    except OSError as error:
+        raise UserError(
+            f"cannot use {cache_folder()} as the cache: {error.strerror}",
+            "set LLM_CACHE_DIR to a folder that you can write to",
+        ) from error
+
+
+def _try_lock(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

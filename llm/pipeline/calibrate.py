@@ -1,0 +1,106 @@
+"""The second stage: runs whole sequences through the rounded weights, and chooses the encodings.
+
+One set serves all graphs. The prefix is never run here, so its huge activations set no range.
+"""
+
+import functools
+import json
+from dataclasses import astuple
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llm.errors import UserError
+from llm.model import gemm
+from llm.model.walk import block_inputs, empty_cache, examples, run_block
+from llm.pipeline.cache import Entry, Shelf
+from llm.pipeline.quantized import Quantized
+from llm.pipeline.sweep import Part, Tensors, load, sweep
+from llm.quant.encoding import Encoding
+from llm.quant.ranges import Encodings, Observer
+from llm.quant.scheme import HEAD
+
+_SHORTEST = 1024  # all contexts up to this one share their encodings
+_TOKENS = 8192  # peaks have settled by then
+
+
+def calibrate(quantized: Quantized) -> list[Entry]:
+    """An entry for the embedding, each block and the head; `read_encodings` reads one."""
+    model, settings = quantized.model, quantized.model.settings
+    length = max(_SHORTEST, *settings.context)
+    sequences = model.sequences(length, max(min(settings.calibration_tokens, _TOKENS), length))
+    inputs = {
+        "weights": [entry.digest for entry in quantized.entries],
+        "block": model.block.describe(),
+        "bits": [settings.kv_bits, settings.inputs],
+        "text": sequences,
+    }
+    lengths = [len(sequence) for sequence in sequences]
+    ids = torch.tensor([i for sequence in sequences for i in sequence])
+    parts: list[Part] = [
+        functools.partial(_embedding, quantized, ids),
+        *(functools.partial(_block, quantized, i, lengths) for i in range(model.config.layers)),
+        functools.partial(_head, quantized),
+    ]
+    return sweep(Shelf("ranges", model.name, inputs), "calibrate", parts)
+
+
+def to_json(encodings: Encodings) -> dict[str, tuple[int, float, int]]:
+    return {name: astuple(encoding) for name, encoding in encodings.items()}
+
+
+def from_json(data: dict[str, tuple[int, float, int]]) -> Encodings:
+    return {name: Encoding(*fields) for name, fields in data.items()}
+
+
+def read_encodings(entry: Entry) -> Encodings:
+    return from_json(json.loads(entry.path.read_text()))
+
+
+def _state(x: Tensor, encoding: Encoding) -> Tensors:
+    return {"x": x, "encoding": torch.tensor(astuple(encoding), dtype=torch.float64)}
+
+
+def _given(state: Tensors) -> Encoding:
+    bits, scale, zero_point = state["encoding"].tolist()
+    return Encoding(int(bits), scale, int(zero_point))
+
+
+def _embedding(quantized: Quantized, ids: Tensor, _: Tensors, path: Path) -> Tensors:
+    scale = load(quantized.entries[0])["scales"].max().item()
+    peak = scale * quantized.model.settings.format("embed_tokens").limits[1]
+    encoding = Encoding.covering(-peak, peak, 16)  # holds every row, seen in calibration or not
+    path.write_text(json.dumps(to_json({"output": encoding})))
+    return _state(quantized.embed(ids), encoding)
+
+
+def _block(
+    quantized: Quantized, layer: int, lengths: list[int], state: Tensors, path: Path
+) -> Tensors:
+    model = quantized.model
+    graph, config, settings = model.block, model.config, model.settings
+    shapes = examples(graph, block_inputs(config, state["x"][:1], empty_cache(config, 1)))
+    observer = Observer(graph, shapes, _given(state), settings.input_bits(layer), settings.kv_bits)
+    run = functools.partial(run_block, graph, config, quantized.weights(layer))
+    cache = quantized.prefix_cache(layer)
+    x = torch.cat([run(x, cache, observer, gemm.rough)[0] for x in state["x"].split(lengths)])
+    if not x.isfinite().all():
+        raise UserError(
+            f"layer {layer} gives NaN or infinity on the calibration text",
+            "check that the checkpoint works in float",
+        )
+    encodings = observer.encodings()
+    path.write_text(json.dumps(to_json(encodings)))
+    return _state(x, encodings[graph.outputs[0].name])
+
+
+def _head(quantized: Quantized, state: Tensors, path: Path) -> Tensors:
+    graph, settings = quantized.model.head, quantized.model.settings
+    shapes = examples(graph, [state["x"][:1]])
+    observer = Observer(graph, shapes, _given(state), settings.inputs, settings.kv_bits)
+    for _ in quantized.logit_parts(state["x"], observer, gemm.rough):
+        pass
+    observer(next(n for n in graph.nodes if n.name == HEAD), quantized.prefix_logits())
+    path.write_text(json.dumps(to_json(observer.encodings())))
+    return {}

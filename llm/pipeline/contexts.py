@@ -1,0 +1,50 @@
+"""The fourth stage: compiles each HTP segment, in all its shapes, to a QNN context."""
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm import console
+from llm.pipeline.cache import Shelf
+from llm.qnn import sdk
+from llm.qnn.compiler import compile_context
+from llm.qnn.estimate import Cost
+from llm.qnn.ir import Segment
+
+
+@dataclass(frozen=True)
+class Context:
+    segments: Sequence[Segment]
+    path: Path
+    costs: dict[str, Cost]  # by method
+    spill_fill: int
+
+
+def compile_all(
+    model: str, options: bytes, groups: Sequence[Sequence[Segment]], workers: int
+) -> list[Context]:
+    """A context for each group of segments."""
+    pool = ThreadPoolExecutor(workers)
+    try:
+        done = pool.map(lambda segments: _compile(model, options, segments), groups)
+        return list(console.progress(done, "compile", len(groups)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _compile(model: str, options: bytes, segments: Sequence[Segment]) -> Context:
+    shelf = Shelf("graphs", model, [sdk.version(), options.hex(), repr(segments)])
+    with shelf.locked():
+        context, stored = shelf.find("context"), shelf.find("report")
+        if not (context and stored):
+            report: dict[str, Any] = {}
+            work = shelf.folder / "compiler"
+            context = shelf.put(
+                "context",
+                lambda path: report.update(compile_context(options, segments, work, path)),
+            )
+            stored = shelf.put("report", lambda path: path.write_text(json.dumps(report)))
+    return Context(segments, context.path, **json.loads(stored.path.read_text()))

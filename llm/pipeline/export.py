@@ -1,0 +1,91 @@
+"""An export from end to end."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from llm import __version__, console
+from llm.artifact.container import Manifest, read_manifest
+from llm.pipeline.assemble import assemble
+from llm.pipeline.calibrate import calibrate, read_encodings
+from llm.pipeline.contexts import compile_all
+from llm.pipeline.job import Job
+from llm.pipeline.model import Model
+from llm.pipeline.plan import Plan, Target
+from llm.pipeline.quantize import quantize
+from llm.pipeline.quantized import Quantized
+from llm.pipeline.simulation import Simulation
+from llm.pipeline.steps import lower_head, lower_step
+from llm.qnn import sdk
+from llm.qnn.ir import Segment
+from llm.qnn.options import compile_options, run_options
+
+
+def open_model(job: Job) -> Model:
+    """Meets all that can still be refused before the long stages start."""
+    model = Model(job.name, job.checkpoint, job.settings, job.calibration)
+    sdk.version()
+    _ = model.documents, model.block
+    job.checkpoint.fetch()
+    _ = model.text
+    return model
+
+
+def simulate(model: Model) -> Simulation:
+    """The stages that need no QNN. What the cache holds is not done again."""
+    quantized = Quantized(model, quantize(model))
+    return Simulation(quantized, [read_encodings(entry) for entry in calibrate(quantized)])
+
+
+def build(
+    simulation: Simulation, target: Target, plan: Plan, path: Path, accuracy: Manifest | None = None
+) -> Manifest:
+    """Lowers and compiles a quantized model, and writes its .pte."""
+    quantized, encodings = simulation.quantized, simulation.encodings
+    model, settings = quantized.model, quantized.model.settings
+    steps = [
+        lower_step(quantized, encodings, plan.shards, tokens, context)
+        for context in settings.context
+        for tokens in settings.step_tokens
+    ]
+    heads = [lower_head(quantized, encodings[-1], tokens) for tokens in settings.step_tokens]
+    by_place = zip(*(step.segments for step in steps), strict=True)
+    groups: list[Sequence[Segment]] = [same for same in by_place if not same[0].on_cpu]
+    options = compile_options(target.soc, target.shared_weights)
+    contexts = compile_all(model.name, options, [*groups, heads], plan.workers)
+
+    spill_fill = 0 if target.emulator else max(context.spill_fill for context in contexts)
+    options = run_options(target.soc, target.emulator, spill_fill)
+    manifest = _describe(quantized, target, plan) | {"accuracy": accuracy}
+    assemble(path, simulation, steps, heads, contexts, options, manifest)
+    console.say(f"wrote      {path} ({console.size(path.stat().st_size)})")
+    return read_manifest(path)
+
+
+def _describe(quantized: Quantized, target: Target, plan: Plan) -> Manifest:
+    model, checkpoint = quantized.model, quantized.model.checkpoint
+    return {
+        "target": {
+            "soc": target.soc.name,
+            "htp": target.soc.htp,
+            "qnn_version": sdk.version(),
+            "emulator": not target.shared_weights,
+            "shared_weights": target.shared_weights,
+            "op_packages": [],
+        },
+        "text": model.text.described,
+        "model": {
+            "name": model.name,
+            "source": checkpoint.source,
+            "fingerprint": checkpoint.fingerprint(),
+            "config": asdict(model.config),
+            "block_bits": plan.block_bits,
+        },
+        "recipe": asdict(model.settings) | {"shards": len(plan.shards)},
+        "origin": {
+            "kit_version": __version__,
+            "calibration": [str(path) for path in model.calibration],
+            "weights_key": quantized.entries[0].path.parent.name,
+            "weights_digests": [entry.digest for entry in quantized.entries],
+        },
+    }

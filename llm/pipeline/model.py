@@ -1,0 +1,77 @@
+"""A model on its way through an export: its checkpoint, settings, graphs and calibration text."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm import corpus
+from llm.artifact.chat import chat_format, prefix_id
+from llm.artifact.tokenizer import pack_tokenizer
+from llm.checkpoint import Checkpoint
+from llm.checkpoint.config import ModelConfig
+from llm.model.block import Head
+from llm.model.graph import Graph, trace
+from llm.model.variants import make_block
+from llm.pipeline.settings import Settings
+
+_VOCABULARY_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Text:
+    tables: bytes  # the tokenizer section
+    described: dict[str, Any]  # the manifest's `text`
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    checkpoint: Checkpoint
+    settings: Settings
+    calibration: tuple[Path, ...]  # empty for the shipped corpus
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.checkpoint.config
+
+    @functools.cached_property
+    def block(self) -> Graph:
+        return trace(make_block(self.settings.block, self.config))
+
+    @functools.cached_property
+    def head(self) -> Graph:
+        return trace(Head(self.config))
+
+    @functools.cached_property
+    def prefix_id(self) -> int:
+        return prefix_id(self.checkpoint.tokenizer())
+
+    @functools.cached_property
+    def text(self) -> Text:
+        tokenizer = self.checkpoint.tokenizer()
+        described = {
+            "prefix_id": self.prefix_id,
+            "stop_ids": self.checkpoint.stop_ids(),
+            "vocab_size": min(max(tokenizer.get_vocab().values()) + 1, self.config.vocab),
+            "sampling": self.checkpoint.sampling(),
+            "chat": chat_format(tokenizer),
+        }
+        return Text(pack_tokenizer(tokenizer), described)
+
+    @functools.cached_property
+    def documents(self) -> list[corpus.Document]:
+        return corpus.read_documents(self.calibration or corpus.default_files())
+
+    def sequences(self, length: int, budget: int) -> list[list[int]]:
+        """Calibration ids, for a context of `length`: each sequence follows the prefix."""
+        length = min(length, self.config.max_positions) - 1
+        tokenizer = self.checkpoint.tokenizer()
+        return corpus.sequences(self.documents, tokenizer, self.prefix_id, length, budget)
+
+    def vocabulary_parts(self) -> list[slice]:
+        """The embedding and the head are too large to hold in float, and go in these rows."""
+        vocab = self.config.vocab
+        return [
+            slice(i, min(i + _VOCABULARY_ROWS, vocab)) for i in range(0, vocab, _VOCABULARY_ROWS)
+        ]

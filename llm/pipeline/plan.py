@@ -1,0 +1,156 @@
+"""What an export will make and need, known from the config alone, before any work starts."""
+
+import itertools
+import math
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from llm import console
+from llm.checkpoint.config import ModelConfig
+from llm.console import size
+from llm.errors import UserError
+from llm.files import cache_folder
+from llm.pipeline.cache import listing
+from llm.pipeline.settings import Settings, matrix_shapes
+from llm.qnn.socs import Soc
+from llm.quant.scheme import EMBEDDING, HEAD
+
+_GRAPH_LIMIT = 2 * 2**30  # weights, inputs and outputs of one HTP graph
+_PROCESS_LIMIT = 4 * 2**30  # all that a DSP process can map
+_HOST_BUDGET = 7 * 2**30
+_PYTHON = 0.9e9  # with torch, transformers and ExecuTorch
+_COMPILER = 0.3e9
+_COMPILER_PER_WEIGHT = 4.0  # bytes, for each graph of a context
+
+
+@dataclass(frozen=True)
+class Target:
+    soc: Soc
+    emulator: bool
+
+    @property
+    def shared_weights(self) -> bool:
+        """A context whose graphs share their weights does not load on the emulator."""
+        return self.soc.shares_weights and not self.emulator
+
+
+@dataclass(frozen=True)
+class Plan:
+    shards: list[range]
+    workers: int  # compilers that run at once
+    block_bits: float  # for each weight of the blocks, scales included
+    copies: int  # of the blocks' weights
+    file_bytes: float
+    cache_bytes: float
+    device_bytes: float
+    host_bytes: float
+
+    def show(self) -> None:
+        copies = f", with {self.copies} copies of the weights" if self.copies > 1 else ""
+        console.say(
+            f"plan       {len(self.shards)} shard(s), {self.block_bits:.2f} bits a weight in the "
+            f"blocks; estimates:\n"
+            f"           file {size(self.file_bytes)}{copies}; device memory "
+            f"{size(self.device_bytes)}; host memory {size(self.host_bytes)}"
+        )
+
+
+def make_plan(config: ModelConfig, settings: Settings, target: Target, shards: int | None) -> Plan:
+    shapes = matrix_shapes(config)
+    sizes = {name: settings.format(name).size(*shape) for name, shape in shapes.items()}
+    layers = [
+        sum(n for name, n in sizes.items() if name.startswith(f"layers.{i}."))
+        for i in range(config.layers)
+    ]
+    weights = sum(o * i for name, (o, i) in shapes.items() if name.startswith("layers."))
+    layer_cache = (
+        2 * config.kv_heads * config.head_dim * max(settings.context) * settings.kv_bits / 8
+    )
+    kinds = len(settings.step_tokens)
+    graphs = kinds * len(settings.context)
+    copies, head_copies = (1, 1) if target.shared_weights else (graphs, kinds)
+
+    def compiler_bytes(count: float) -> float:
+        return _COMPILER + count * _COMPILER_PER_WEIGHT
+
+    def largest_graph(count: int) -> float:
+        return max(sum(layers[i] + layer_cache for i in s) for s in _split(config.layers, count))
+
+    if sizes[HEAD] > _GRAPH_LIMIT or largest_graph(config.layers) > _GRAPH_LIMIT:
+        raise UserError(
+            f"the head or a single layer is larger than an HTP graph may be ({size(_GRAPH_LIMIT)})",
+            "use --scheme 16a4w, or a shorter --context",
+        )
+    fewest = next(n for n in itertools.count(1) if largest_graph(n) <= _GRAPH_LIMIT)
+    if shards is None:
+        share = (_HOST_BUDGET - _PYTHON) / 2 - _COMPILER
+        shards = max(fewest, min(math.ceil(weights * _COMPILER_PER_WEIGHT / share), config.layers))
+    elif not fewest <= shards <= config.layers:
+        raise UserError(
+            f"{shards} shard(s) cannot hold {config.layers} layers in graphs of at most "
+            f"{size(_GRAPH_LIMIT)}",
+            f"use --shards from {fewest} to {config.layers}, or leave it out",
+        )
+
+    on_htp = sum(layers) * copies + sizes[HEAD] * head_copies
+    device = on_htp + layer_cache * config.layers
+    if device > _PROCESS_LIMIT and not target.emulator:
+        raise UserError(
+            f"the model needs {size(device)} on {target.soc}, where a process gets about "
+            f"{size(_PROCESS_LIMIT)}",
+            _smaller(settings, copies),
+        )
+    compiler = compiler_bytes(max(weights / shards, math.prod(shapes[HEAD])))
+    room = min(_HOST_BUDGET, psutil.virtual_memory().total) - _PYTHON
+    workers = max(1, min(len(os.sched_getaffinity(0)), shards + 1, int(room / compiler)))
+    tokens = settings.calibration_tokens
+    rounding = 4 * (6 * config.mlp**2 + 5 * tokens * config.mlp) if settings.methods.gptq else 0
+    streams = 4 * 6 * tokens * config.hidden + 16 * weights / config.layers
+    file_bytes = on_htp + sizes[EMBEDDING]
+    stored = sum(o * i * max(settings.format(n).bits / 8, 1) for n, (o, i) in shapes.items())
+    return Plan(
+        shards=_split(config.layers, shards),
+        workers=workers,
+        block_bits=8 * sum(layers) / weights,
+        copies=copies,
+        file_bytes=file_bytes,
+        cache_bytes=stored + on_htp + 16 * tokens * config.hidden,
+        device_bytes=device,
+        host_bytes=_PYTHON + max(rounding + streams, workers * compiler, file_bytes),
+    )
+
+
+def check_disk(plan: Plan, model: str, output: Path, download: int) -> None:
+    """Work on this model that is already cached counts as done, so that a resumed export runs."""
+    done = sum(count for name, _, count in listing() if name == model)
+    hub = Path(os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface")
+    needs = [
+        (output.parent, plan.file_bytes, "-o"),
+        (cache_folder(), max(plan.cache_bytes - done, 0), "LLM_CACHE_DIR"),
+        (next(p for p in (hub, *hub.parents) if p.exists()), download, "HF_HOME"),
+    ]
+    for folder, own, setting in needs:
+        needed = sum(n for other, n, _ in needs if other.stat().st_dev == folder.stat().st_dev)
+        free = shutil.disk_usage(folder).free
+        if own and needed > free:
+            raise UserError(
+                f"the export needs about {size(needed)} on the disk of {folder}, which has "
+                f"{size(free)} free",
+                f"free some space (python -m llm.export --clear-cache), or change {setting}",
+            )
+
+
+def _split(layers: int, shards: int) -> list[range]:
+    return [range(layers * i // shards, layers * (i + 1) // shards) for i in range(shards)]
+
+
+def _smaller(settings: Settings, copies: int) -> str:
+    if settings.scheme != "16a4w":
+        return "use --scheme 16a4w"
+    if copies > 1:
+        return "choose a smaller model, or a SoC with HTP V73 or newer, which stores weights once"
+    return "use a shorter --context, or a smaller model"

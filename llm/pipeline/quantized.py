@@ -1,0 +1,59 @@
+"""Reads the quantized weights back from the cache, one part at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from llm.model import gemm
+from llm.model.walk import KeysValues, Visit, Walk
+from llm.pipeline.cache import Entry
+from llm.pipeline.model import Model
+from llm.pipeline.sweep import load
+from llm.quant import prepare
+from llm.quant.rounding import restore, within
+from llm.quant.scheme import HEAD
+from llm.quant.transforms.channels import ChannelPeaks
+from llm.quant.weights import dequantize
+
+
+@dataclass(frozen=True)
+class Quantized:
+    model: Model
+    entries: list[Entry]  # the embedding, each block, the head
+
+    def embed(self, ids: Tensor) -> Tensor:
+        table = load(self.entries[0])
+        return dequantize(table["values"][ids], table["scales"][ids])
+
+    def weights(self, layer: int) -> dict[str, Tensor]:
+        return restore(load(self.entries[1 + layer]))
+
+    def float_weights(self, layer: int) -> dict[str, Tensor]:
+        """The same block, transformed but not rounded."""
+        model = self.model
+        weights = prepare.block_weights(model.checkpoint, model.settings.methods, layer)
+        peaks = ChannelPeaks(within("peaks", load(self.entries[1 + layer])))
+        prepare.level(weights, peaks, model.config, model.settings.methods)
+        return weights
+
+    def prefix_cache(self, layer: int) -> KeysValues:
+        stored = load(self.entries[1 + layer])
+        return stored["prefix.k"].clone(), stored["prefix.v"].clone()
+
+    def prefix_logits(self) -> Tensor:
+        return load(self.entries[-1])["prefix.logits"].clone()
+
+    def logit_parts(
+        self, x: Tensor, visit: Visit | None = None, product: gemm.Product = gemm.exact
+    ) -> Iterator[Tensor]:
+        """The head's output for `x`, `[tokens, hidden]`, a part of the vocabulary at a time."""
+        stored = load(self.entries[-1])
+        for rows in self.model.vocabulary_parts():
+            weight = dequantize(**{name: t[rows] for name, t in within(HEAD, stored).items()})
+            weights = {"norm.weight": stored["norm.weight"], f"{HEAD}.weight": weight}
+            yield Walk(self.model.head, weights, [x], visit, product).finish()[0]
+
+    def logits(self, x: Tensor, visit: Visit | None = None) -> Tensor:
+        return torch.cat(list(self.logit_parts(x, visit)), dim=-1)

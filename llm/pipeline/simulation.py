@@ -1,0 +1,41 @@
+"""The quantized model as HTP computes it, run in float on the host one layer at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from llm.model.walk import KeysValues, run_block
+from llm.pipeline.quantized import Quantized
+from llm.quant.ranges import Encodings
+from llm.quant.simulate import simulator
+
+
+@dataclass(frozen=True)
+class Simulation:
+    quantized: Quantized
+    encodings: list[Encodings]  # of the embedding, each block and the head
+
+    def start(self) -> list[KeysValues]:
+        """A cache that holds the prefix."""
+        return [self.quantized.prefix_cache(i) for i in range(self.quantized.model.config.layers)]
+
+    def hidden(
+        self, sequences: Sequence[Sequence[int]], caches: Sequence[list[KeysValues]] | None = None
+    ) -> list[Tensor]:
+        """The head's input for each sequence. It follows the prefix, or its cache, which grows."""
+        model = self.quantized.model
+        streams = [self.quantized.embed(torch.tensor(ids)) for ids in sequences]
+        for layer in range(model.config.layers):
+            weights, visit = self.quantized.weights(layer), simulator(self.encodings[1 + layer])
+            prefix = self.quantized.prefix_cache(layer)
+            for i, x in enumerate(streams):
+                cache = caches[i][layer] if caches else prefix
+                streams[i], cache = run_block(model.block, model.config, weights, x, cache, visit)
+                if caches:
+                    caches[i][layer] = cache
+        return streams
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.quantized.logits(hidden, simulator(self.encodings[-1]))

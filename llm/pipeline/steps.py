@@ -1,0 +1,80 @@
+"""The third stage: lowers the model to the segments of each step, and to the heads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from llm.model.walk import block_inputs, empty_cache, examples
+from llm.pipeline.quantized import Quantized
+from llm.qnn.ir import CpuOp, Op, Segment, Value
+from llm.qnn.lower import Layer, cut, lower
+from llm.quant.ranges import Encodings, mask_encoding
+from llm.quant.scheme import HEAD
+
+
+@dataclass(frozen=True)
+class Step:
+    tokens: int
+    context: int
+    slots: int
+    embedded: Value  # what the embedding op writes, and the first segment reads
+    segments: list[Segment]
+    output: str
+
+
+def cache_names(layer: int) -> list[tuple[str, str]]:
+    """The buffers of a layer's keys and values, and of their updates."""
+    return [(f"{kind}{layer}", f"{kind}{layer}_new") for kind in "kv"]
+
+
+def lower_step(
+    quantized: Quantized,
+    encodings: list[Encodings],
+    shards: Sequence[range],
+    tokens: int,
+    context: int,
+) -> Step:
+    model = quantized.model
+    graph, config = model.block, model.config
+    slots = context
+    inputs = block_inputs(config, torch.zeros(tokens, config.hidden), empty_cache(config, slots))
+    shapes = examples(graph, inputs)
+    x_shape, rope_shape, _, mask_shape, cache_shape, _ = (tuple(x.shape) for x in inputs)
+    embedded = x = Value("hidden0", x_shape, encodings[0]["output"])
+    positions = [
+        *(Value(f"rows:{name}", rope_shape, encodings[1][name]) for name in ("cos", "sin")),
+        Value("mask", mask_shape, mask_encoding(graph, encodings[1:-1])),
+    ]
+    segments: list[Segment] = []
+    for index, shard in enumerate(shards):
+        ops: list[Op | CpuOp] = []
+        results: dict[Value, str] = {}
+        for i in shard:
+            entry, own = quantized.entries[1 + i], encodings[1 + i]
+            bits = {name: format.bits for name, format in model.settings.formats(i).items()}
+            names, updates = zip(*cache_names(i), strict=True)
+            caches = [
+                Value(name, cache_shape, own[node.name])
+                for name, node in zip(names, graph.inputs[-2:], strict=True)
+            ]
+            layer = Layer(f"layers.{i}", entry.path, entry.digest, bits, own)
+            added, (x, *new) = lower(graph, shapes, layer, [x, *positions, *caches])
+            ops += added
+            results |= zip(new, updates, strict=True)
+        results[x] = f"hidden{index + 1}"
+        segments += cut(f"shard{index}_{tokens}_{context}", ops, results)
+        x = Value(results[x], x.shape, x.encoding)
+    return Step(tokens, context, slots, embedded, segments, x.name)
+
+
+def lower_head(quantized: Quantized, encodings: Encodings, tokens: int) -> Segment:
+    model, entry = quantized.model, quantized.entries[-1]
+    x = torch.zeros(1, 1, tokens, model.config.hidden)
+    layer = Layer(
+        "head", entry.path, entry.digest, {HEAD: model.settings.format(HEAD).bits}, encodings
+    )
+    hidden = Value("hidden", tuple(x.shape), encodings["x"])
+    ops, (logits,) = lower(model.head, examples(model.head, [x]), layer, [hidden])
+    (segment,) = cut(f"head_{tokens}", ops, {logits: "logits"})
+    return segment
