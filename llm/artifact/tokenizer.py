@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from llm.artifact.tokenizer_pipeline import METASPACE, Option, read_pipeline, unsupported
@@ -31,6 +30,10 @@ def pack_tokenizer(tokenizer: Any) -> bytes:
     spec = json.loads(backend.to_str())
     model, added = spec["model"], spec["added_tokens"]
     _check_model(model)
+    for token in added:
+        normalizer = backend.normalizer if token["normalized"] else None
+        content = token["content"]
+        token["pattern"] = normalizer.normalize_str(content) if normalizer is not None else content
     vocab: dict[str, int] = model["vocab"]
 
     pipeline = read_pipeline(spec)
@@ -45,7 +48,7 @@ def pack_tokenizer(tokenizer: Any) -> bytes:
 
     tokens, flags = _tokens(model, added, byte_level)
     characters = [] if byte_level else sorted((ord(t), i) for t, i in vocab.items() if len(t) == 1)
-    added_rows, added_text = _added_tokens(added, backend)
+    added_rows, added_text = _added_tokens(added)
     unicode = unicode_tables(Option.NFC in options)
     arrays = [
         _int32([options, vocab.get(model["unk_token"], _NO_ID)]),
@@ -99,8 +102,8 @@ def _tokens(
             tokens[index] = plain(text)
     for token in added:
         index = token["id"]
-        if model["vocab"].get(token["content"]) != index:
-            tokens[index], flags[index] = plain(token["content"]), 0
+        if model["vocab"].get(token["pattern"]) != index:
+            tokens[index], flags[index] = plain(token["pattern"]), 0
         if token["special"]:
             flags[index] = _CONTROL
     return tokens, bytes(flags)
@@ -135,16 +138,11 @@ def _merges(model: dict[str, Any], added: list[dict[str, Any]]) -> list[tuple[in
     return [(vocab[a], vocab[b], vocab[a + b]) for a, b in model["merges"] if a + b not in controls]
 
 
-def _added_tokens(
-    added: list[dict[str, Any]], backend: Tokenizer
-) -> tuple[list[tuple[int, int, int, int]], bytes]:
+def _added_tokens(added: list[dict[str, Any]]) -> tuple[list[tuple[int, int, int, int]], bytes]:
     """Rows of (id, flags, begin, end), in the order of the text that they match, and that text."""
     patterns: dict[tuple[bytes, bool], dict[str, Any]] = {}
     for token in added:
-        text = token["content"]
-        if token["normalized"] and backend.normalizer is not None:
-            text = backend.normalizer.normalize_str(text)
-        other = patterns.setdefault((text.encode(), token["normalized"]), token)
+        other = patterns.setdefault((token["pattern"].encode(), token["normalized"]), token)
         if other is not token:
             raise unsupported(
                 f"the added tokens {other['content']!r} and {token['content']!r}, which match the "

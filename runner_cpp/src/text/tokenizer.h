@@ -10,7 +10,7 @@
 
 namespace qnn_llama {
 
-struct TokenTables;
+class TokenTables;
 
 // Bytes [begin, end) of a text.
 struct TextRange {

@@ -1,0 +1,185 @@
+#include "text/tokenizer.h"
+
+#include <algorithm>
+
+#include "text/added.h"
+#include "text/bpe.h"
+#include "text/tables.h"
+#include "text/utf8.h"
+#include "text/words.h"
+
+namespace qnn_llama {
+namespace {
+
+// Far more than any context holds, and little enough for 32-bit positions after normalizing.
+constexpr size_t kMaxTextSize = size_t{1} << 28;
+
+using Ranges = std::vector<TextRange>;
+
+// The first of sorted `ranges` that ends after `position`.
+Ranges::const_iterator first_after(const Ranges& ranges, size_t position) {
+  return std::partition_point(ranges.begin(), ranges.end(),
+                              [&](TextRange range) { return range.end <= position; });
+}
+
+// One run of the pipeline: added tokens, normalizer, normalized added tokens, words, BPE.
+class Encoder {
+ public:
+  Encoder(const TokenTables& tables, std::string_view text, const Ranges& quoted,
+          const std::vector<int32_t>& reserved)
+      : tables_(tables), text_(text), quoted_(quoted), reserved_(reserved) {}
+
+  std::vector<int32_t> run() && {
+    for (const Piece& piece : split(text_, quoted_, false)) {
+      piece.id == kNoId ? encode_text(piece.range) : ids_.push_back(piece.id);
+    }
+    return std::move(ids_);
+  }
+
+ private:
+  void encode_text(TextRange range) {
+    normalize(range);
+    const std::string_view text = normalized_;
+    for (const auto& [part, id] : split(text, normalized_quoted_, true)) {
+      if (id != kNoId) {
+        ids_.push_back(id);
+      } else {
+        const bool at_start = range.begin == 0 && part.begin == 0;
+        words_.split(text.substr(part.begin, part.end - part.begin), at_start);
+      }
+    }
+  }
+
+  std::vector<Piece> split(std::string_view text, const Ranges& quoted, bool normalized) const {
+    // The normalizer gave these tokens a metaspace. It is fine for that alone to be quoted text.
+    const bool prepended = normalized && tables_.has(TokenTables::kPrependMetaspace);
+    const auto hidden = [&](int32_t id, TextRange range) -> size_t {
+      const auto quote = first_after(quoted, range.begin + (prepended ? kMetaspace.size() : 0));
+      if (quote == quoted.end() || quote->begin >= range.end) return 0;
+      const bool is_reserved = std::count(reserved_.begin(), reserved_.end(), id) != 0;
+      return is_reserved || tables_.is_control(id) ? quote->end : 0;
+    };
+    return split_at_added_tokens(text, tables_.added(normalized), tables_.unicode(), hidden);
+  }
+
+  // Fills `normalized_`, piece by piece so as to learn where the quoted ranges go.
+  void normalize(TextRange range) {
+    normalized_ = tables_.has(TokenTables::kPrependMetaspace) ? kMetaspace : "";
+    normalized_quoted_.clear();
+    const std::string_view text = text_.substr(0, range.end);
+    size_t done = range.begin;
+    const auto advance = [&](size_t to) {
+      // Cutting before a stable character does not change what NFC gives.
+      to = tables_.unicode().skip(text, std::clamp(to, done, range.end), Unicode::kUnstable);
+      append_normalized(text.substr(done, to - done));
+      done = to;
+      return normalized_.size();
+    };
+    for (auto quote = first_after(quoted_, range.begin);
+         quote != quoted_.end() && quote->begin < range.end; ++quote) {
+      const size_t begin = advance(quote->begin);
+      normalized_quoted_.push_back({begin, advance(quote->end)});
+    }
+    advance(range.end);
+  }
+
+  void append_normalized(std::string_view text) {
+    if (tables_.has(TokenTables::kNfc)) {
+      composed_.clear();
+      tables_.unicode().append_nfc(text, composed_);
+      text = composed_;
+    }
+    if (tables_.has(TokenTables::kReplaceSpaces)) {
+      append_with_metaspaces(text, normalized_);
+    } else {
+      normalized_ += text;
+    }
+  }
+
+  const TokenTables& tables_;
+  const std::string_view text_;
+  const Ranges& quoted_;
+  const std::vector<int32_t>& reserved_;
+
+  std::vector<int32_t> ids_;
+  std::string composed_;
+  std::string normalized_;
+  Ranges normalized_quoted_;
+  Bpe bpe_{tables_};
+  WordSplitter words_{tables_, [this](std::string_view word) { bpe_.encode(word, ids_); }};
+};
+
+}  // namespace
+
+Tokenizer::Tokenizer(const void* tables, size_t size)
+    : tables_(
+          std::make_unique<TokenTables>(std::string_view(static_cast<const char*>(tables), size))) {
+}
+Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
+Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
+Tokenizer::~Tokenizer() = default;
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text, ControlTokens controls) const {
+  const std::string valid = utf8::repaired(text);
+  Ranges quoted;
+  if (controls == ControlTokens::kAsText) quoted.push_back({0, valid.size()});
+  return encode_quoted(valid, quoted, {});
+}
+
+std::vector<int32_t> Tokenizer::encode_quoted(std::string_view text, const Ranges& quoted,
+                                              const std::vector<int32_t>& reserved) const {
+  if (text.size() > kMaxTextSize) {
+    throw Error(Code::kTooLong,
+                cat("the text has ", text.size(), " bytes, and the limit is ", kMaxTextSize),
+                "shorten it");
+  }
+  return Encoder(*tables_, text, quoted, reserved).run();
+}
+
+std::string Tokenizer::decode(const std::vector<int32_t>& ids) const {
+  TextDecoder decoder(*this);
+  std::string text;
+  for (int32_t id : ids) text += decoder.push(id);
+  return text += decoder.flush();
+}
+
+int32_t Tokenizer::size() const { return tables_->size(); }
+bool Tokenizer::is_control(int32_t id) const { return tables_->is_control(id); }
+std::string_view Tokenizer::bytes(int32_t id) const { return tables_->bytes(id); }
+
+TextDecoder::TextDecoder(const Tokenizer& tokenizer) : tables_(tokenizer.tables_.get()) {
+  pending_.reserve(max_piece_size());
+  piece_.reserve(max_piece_size());
+  reset();
+}
+
+void TextDecoder::reset(bool continuation) {
+  pending_.clear();
+  drop_space_ = !continuation && tables_->has(TokenTables::kDropFirstSpace);
+}
+
+std::string_view TextDecoder::push(int32_t id) {
+  std::string_view bytes = tables_->is_control(id) ? "" : tables_->bytes(id);
+  if (drop_space_ && !bytes.empty()) {
+    if (bytes[0] == ' ') bytes.remove_prefix(1);
+    drop_space_ = false;
+  }
+  pending_ += bytes;
+  piece_.clear();
+  const size_t unfinished = utf8::append_repaired(pending_, piece_);
+  pending_.erase(0, pending_.size() - unfinished);
+  return piece_;
+}
+
+std::string_view TextDecoder::flush() {
+  piece_ = pending_.empty() ? "" : utf8::kReplacement;
+  pending_.clear();
+  return piece_;
+}
+
+// What is pending gives one replacement at worst, and so does each byte of the token.
+size_t TextDecoder::max_piece_size() const {
+  return (1 + tables_->longest_token()) * utf8::kReplacement.size();
+}
+
+}  // namespace qnn_llama
