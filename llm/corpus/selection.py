@@ -78,7 +78,7 @@ def _full_sequence(
     else:
         # This sequence may be most of the budget, so the kinds take turns in it.
         seen: Counter[str] = Counter()
-        turns = []
+        turns: list[tuple[float, int, _Text]] = []
         for text in ordered:
             turns.append((seen[text.kind] / sizes[text.kind], len(turns), text))
             seen[text.kind] += len(text.ids)
@@ -126,7 +126,8 @@ def _spread(texts: list[_Text], prefix_id: int, length: int, budget: int) -> lis
     """
     step = max(_MIN_EXCERPT, budget // _EXCERPTS)
     pieces: list[list[int]] = []
-    excerpts = defaultdict(list)  # kind -> (turn within its document, piece, tokens)
+    # kind -> (turn within its document, piece, tokens)
+    excerpts: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
     for text in texts:
         cuts = [text.ids[start : start + length] for start in range(0, len(text.ids), length)]
         cuts = [ids for cut in cuts if (ids := rendering.without_prefix(cut, prefix_id))]
