@@ -1,6 +1,7 @@
 // The one exception that the runner throws. The C API catches it and returns its code.
 #pragma once
 
+#include <locale>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -42,6 +43,7 @@ class Error : public std::runtime_error {
 template <typename... Parts>
 std::string cat(const Parts&... parts) {
   std::ostringstream text;
+  text.imbue(std::locale::classic());  // an app's locale may group digits
   (text << ... << parts);
   return text.str();
 }

@@ -48,4 +48,17 @@ class Json {
 // `text`, which is UTF-8, as a JSON string with its quotes.
 std::string json_quote(std::string_view text);
 
+// A JSON array of what `write` makes of each item.
+template <typename Iterator, typename Write>
+std::string json_list(Iterator first, Iterator last, Write write) {
+  std::string out = "[";
+  for (Iterator item = first; item != last; ++item)
+    out += (item == first ? "" : ",") + write(*item);
+  return out + ']';
+}
+
+inline std::string json_ids(const int32_t* ids, size_t count) {
+  return json_list(ids, ids + count, [](int32_t id) { return std::to_string(id); });
+}
+
 }  // namespace qnn_llama

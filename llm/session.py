@@ -1,0 +1,276 @@
+"""A thin binding of the runner's C API. docs/runner.md describes both."""
+
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from llm.errors import UserError
+from llm.native import library_path
+
+_Callback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
+
+
+def _struct(**fields: Any) -> Any:
+    return type("Struct", (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+# These mirror runner_cpp/include/qnn_llama.h.
+_Options = _struct(
+    system_prompt=c_char_p,
+    performance_mode=c_char_p,
+    context=c_int32,
+    step_tokens=c_int32,
+    raw=c_int32,
+    no_think=c_int32,
+    no_guess=c_int32,
+    no_checksum=c_int32,
+    tokenize_only=c_int32,
+    verbose=c_int32,
+)
+_Sampling = _struct(
+    temperature=c_float,
+    top_k=c_int32,
+    top_p=c_float,
+    min_p=c_float,
+    repetition_penalty=c_float,
+    seed=ctypes.c_uint64,
+)
+_Request = _struct(
+    text=c_char_p,
+    text_size=c_size_t,
+    ids=POINTER(c_int32),
+    id_count=c_size_t,
+    max_tokens=c_int32,
+    sampling=_Sampling,
+    stop_strings=POINTER(c_char_p),
+    stop_string_count=c_size_t,
+    on_text=_Callback,
+    on_logits=_Callback,
+    user=c_void_p,
+)
+_COUNTERS = {
+    "cached_tokens": c_int32,
+    "dropped_turns": c_int32,
+    "decode_steps": c_int32,
+    "verify_steps": c_int32,
+    "first_token_ms": c_double,
+    "decode_ms": c_double,
+}
+_Reply = _struct(
+    text=c_void_p,
+    text_size=c_size_t,
+    prompt_ids=POINTER(c_int32),
+    prompt_count=c_size_t,
+    output_ids=POINTER(c_int32),
+    output_count=c_size_t,
+    stop_reason=c_int,
+    **_COUNTERS,
+)
+_Info = _struct(context=c_int32, logit_count=c_int32, chat=c_int32, emulated=c_int32)
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    prompt_ids: list[int]
+    output_ids: list[int]
+    stop_reason: str
+    cached_tokens: int
+    dropped_turns: int
+    decode_steps: int
+    verify_steps: int
+    first_token_ms: float
+    decode_ms: float
+
+
+class Session:
+    """A conversation with a `.pte`. Close it, or use it in a `with` statement."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        think: bool = True,
+        context: int = 0,
+        step_tokens: int = 0,
+        guess: bool = True,
+        checksum: bool = True,
+        performance_mode: str | None = None,
+        verbose: bool = False,
+    ) -> None:
+        options = _Options(
+            system_prompt=None if system is None else _c_string(system),
+            performance_mode=None if performance_mode is None else _c_string(performance_mode),
+            context=_int32(context),
+            step_tokens=_int32(step_tokens),
+            raw=raw,
+            no_think=not think,
+            no_guess=not guess,
+            no_checksum=not checksum,
+            verbose=verbose,
+        )
+        self._handle = c_void_p()
+        _check(_library().qnn_llama_open(os.fsencode(model), byref(options), byref(self._handle)))
+        self._close = weakref.finalize(self, _library().qnn_llama_close, self._handle)
+        self._generating = 0
+        info = _Info()
+        self._call("get_info", byref(info))
+        self.context: int = info.context
+        self.logit_count: int = info.logit_count
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        on_text: Callable[[str], object] | None = None,
+        **sampling: float,
+    ) -> Reply:
+        """Runs a turn. Text goes on the conversation; ids are a whole sequence.
+
+        `sampling` is any of temperature, top_k, top_p, min_p, repetition_penalty and seed.
+        With no prompt, the system prompt is read into the cache, ready for `save`.
+        """
+        request = self._request(prompt)
+        if max_tokens is not None:
+            request.max_tokens = _int32(max_tokens)
+        for name, value in sampling.items():
+            if not hasattr(request.sampling, name):
+                raise TypeError(f"generate() got an unexpected keyword argument '{name}'")
+            setattr(request.sampling, name, value)
+        stops = [_c_string(text) for text in ([stop] if isinstance(stop, str) else stop)]
+        request.stop_strings = (c_char_p * len(stops))(*stops)
+        request.stop_string_count = len(stops)
+        if on_text is None:
+            return self._run(request)
+        return self._run(request, on_text=lambda *piece: on_text(_text(*piece)))
+
+    def logits(self, prompt: str | Sequence[int]) -> np.ndarray:
+        """Float32 `[positions, vocabulary]`: the logits after each token but the prefix."""
+        request = self._request(prompt)
+        request.max_tokens = 0
+        rows = bytearray()
+        self._run(
+            request, on_logits=lambda row, count: rows.extend(ctypes.string_at(row, 4 * count))
+        )
+        return np.frombuffer(rows, np.float32).reshape(-1, self.logit_count)
+
+    def cancel(self) -> None:
+        """Ends the running turn after its current step. Any thread may call it."""
+        if self._close.alive:
+            _library().qnn_llama_cancel(self._handle)
+
+    def reset(self) -> None:
+        """Forgets all turns, and keeps the system prompt."""
+        self._call("reset")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self._call("save", os.fsencode(path))
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        self._call("restore", os.fsencode(path))
+
+    def close(self) -> None:
+        if self._generating:
+            raise UserError("the session is generating", "cancel() it, and close it afterwards")
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, function: str, *arguments: object) -> None:
+        if not self._close.alive:
+            raise UserError("the session is closed", "open a new one")
+        _check(getattr(_library(), f"qnn_llama_{function}")(self._handle, *arguments))
+
+    def _request(self, prompt: str | Sequence[int] | None) -> Any:
+        request = _Request()
+        self._call("request_init", byref(request))
+        if isinstance(prompt, str):
+            request.text = text = prompt.encode(errors="replace")
+            request.text_size = len(text)
+        elif prompt is not None:
+            request.ids = (c_int32 * len(prompt))(*map(_int32, prompt))
+            request.id_count = len(prompt)
+        return request
+
+    def _run(self, request: Any, **handlers: Callable[[int, int], object]) -> Reply:
+        failures: list[BaseException] = []
+
+        def call(handler: Callable[[int, int], object], _: int, data: int, size: int) -> bool:
+            try:
+                handler(data, size)
+            except BaseException as failure:  # it cannot cross C, so it cancels the turn
+                failures.append(failure)
+            return bool(failures)
+
+        for name, handler in handlers.items():
+            setattr(request, name, _Callback(functools.partial(call, handler)))
+        reply = _Reply()
+        self._generating += 1
+        try:
+            self._interruptibly(lambda: self._call("generate", byref(request), byref(reply)))
+        finally:
+            self._generating -= 1
+        if failures:
+            raise failures[0]
+        return Reply(
+            _text(reply.text, reply.text_size),
+            reply.prompt_ids[: reply.prompt_count],
+            reply.output_ids[: reply.output_count],
+            _library().qnn_llama_stop_reason_name(reply.stop_reason).decode(),
+            **{name: getattr(reply, name) for name in _COUNTERS},
+        )
+
+    def _interruptibly(self, action: Callable[[], None]) -> None:
+        """Python sees Ctrl-C only between C calls, so the call runs in another thread."""
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                thread.submit(action).result()
+            except KeyboardInterrupt:
+                self.cancel()
+                raise
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(library_path()))
+    library.qnn_llama_last_error.restype = c_char_p
+    library.qnn_llama_stop_reason_name.restype = c_char_p
+    return library
+
+
+def _check(status: int) -> None:
+    if status != 0:
+        message = _library().qnn_llama_last_error().decode(errors="replace")
+        raise UserError(*message.split("\n  fix: ", 1))
+
+
+def _text(data: int, size: int) -> str:
+    return ctypes.string_at(data, size).decode()
+
+
+def _c_string(text: str) -> bytes:
+    if "\0" in text:
+        raise UserError(f"{text[:40]!r} holds a NUL character", "remove it")
+    return text.encode(errors="replace")
+
+
+def _int32(value: int) -> int:
+    if not 0 <= value < 2**31:  # ctypes would wrap it around
+        raise UserError(f"{value} is out of range for a count or a token id")
+    return value

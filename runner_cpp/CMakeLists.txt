@@ -1,0 +1,73 @@
+cmake_minimum_required(VERSION 3.28)
+file(STRINGS ../llm/__init__.py version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(qnn_llama VERSION ${version} LANGUAGES CXX)
+
+option(QNN_LLAMA_CORE_ONLY "Build only what needs no ExecuTorch" OFF)
+option(QNN_LLAMA_TESTS "Build the tests and the benchmark, with warnings as errors" OFF)
+option(QNN_LLAMA_SANITIZE "Build with ASan and UBSan" OFF)
+set(EXECUTORCH_ROOT "$ENV{EXECUTORCH_ROOT}" CACHE PATH "Where a source build of ExecuTorch is installed")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+# A user's newer compiler may find new warnings, which should not stop an install.
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${QNN_LLAMA_TESTS})
+add_compile_options(-Wall -Wextra)
+if(QNN_LLAMA_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(qnn_llama_base STATIC src/base/file.cpp src/base/json.cpp src/base/xxh64.cpp)
+target_include_directories(qnn_llama_base PUBLIC include src)
+
+add_subdirectory(src/text)
+
+add_library(qnn_llama_core STATIC
+  src/model/container.cpp src/model/manifest.cpp src/model/model.cpp
+  src/engine/engine.cpp src/engine/kv_cache.cpp src/engine/planner.cpp src/engine/workspace.cpp
+  src/generate/block_maxima.cpp src/generate/generator.cpp src/generate/guesser.cpp
+  src/generate/reply_text.cpp src/generate/sampler.cpp
+  src/session/saved.cpp src/session/session.cpp)
+target_link_libraries(qnn_llama_core PUBLIC qnn_llama_text qnn_llama_base)
+
+if(QNN_LLAMA_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()
+if(QNN_LLAMA_CORE_ONLY)
+  return()
+endif()
+
+include(cmake/ExecuTorch.cmake)
+add_subdirectory(custom_ops)
+
+add_library(qnn_llama SHARED src/c_api.cpp
+  src/backend/captured_output.cpp src/backend/htp_program.cpp src/backend/qnn_libraries.cpp)
+add_library(qnn_llama::qnn_llama ALIAS qnn_llama)
+target_include_directories(qnn_llama INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_link_libraries(qnn_llama PRIVATE qnn_llama_core qnn_llama_custom_ops ${CMAKE_DL_LIBS})
+# It must stay loaded, since ExecuTorch keeps pointers to our ops and our logger.
+target_link_options(qnn_llama PRIVATE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:-z,nodelete)
+
+add_executable(qnn_llama_runner src/cli/flags.cpp src/cli/main.cpp src/cli/report.cpp)
+target_compile_definitions(qnn_llama_runner PRIVATE QNN_LLAMA_VERSION="${PROJECT_VERSION}")
+target_link_libraries(qnn_llama_runner PRIVATE qnn_llama qnn_llama_base)
+
+# A device has all files in one folder. In the wheel the prefix is site-packages/llm/_native.
+set_target_properties(qnn_llama_runner PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../lib")
+set_target_properties(qnn_llama PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../../../executorch/lib")
+install(TARGETS qnn_llama_runner RUNTIME DESTINATION bin)
+install(TARGETS qnn_llama EXPORT qnn_llama LIBRARY DESTINATION lib)
+install(FILES include/qnn_llama.h DESTINATION include)
+install(EXPORT qnn_llama NAMESPACE qnn_llama:: FILE qnn_llama-config.cmake
+        DESTINATION lib/cmake/qnn_llama)

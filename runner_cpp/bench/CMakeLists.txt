@@ -1,0 +1,2 @@
+add_executable(qnn_llama_bench host_bench.cpp)
+target_link_libraries(qnn_llama_bench PRIVATE qnn_llama_core)

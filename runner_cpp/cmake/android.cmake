@@ -1,0 +1,10 @@
+# The NDK's own toolchain file, for 64-bit ARM.
+set(ndk_toolchain "$ENV{ANDROID_NDK_ROOT}/build/cmake/android.toolchain.cmake")
+if(NOT EXISTS "${ndk_toolchain}")
+  message(FATAL_ERROR
+    "The Android NDK was not found: set ANDROID_NDK_ROOT (now '$ENV{ANDROID_NDK_ROOT}').")
+endif()
+set(ANDROID_ABI arm64-v8a)
+set(ANDROID_PLATFORM android-30 CACHE STRING "The oldest Android to run on")
+set(ANDROID_SUPPORT_FLEXIBLE_PAGE_SIZES ON)
+include("${ndk_toolchain}")

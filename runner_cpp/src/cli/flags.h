@@ -1,0 +1,43 @@
+// The command line of qnn_llama_runner.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "qnn_llama.h"
+
+namespace qnn_llama {
+
+struct Prompt {
+  std::string text;
+  std::optional<std::vector<int32_t>> ids;
+};
+
+struct Flags {
+  // Reads the prompt files too. Throws Error. Some fields point into `argv`.
+  static Flags parse(int argc, const char* const* argv);
+  static std::string usage();
+
+  // Replaces the settings that the command line names.
+  void apply(qnn_llama_request& request) const;
+
+  bool help = false;
+  bool version = false;
+  std::string model;
+  std::vector<Prompt> prompts;
+  qnn_llama_options options{};
+  bool chat = false;
+  bool json = false;
+  std::string output, dump_logits, save, restore;
+
+  std::optional<int32_t> max_tokens, top_k;
+  std::optional<float> temperature, top_p, min_p, repetition_penalty;
+  std::optional<uint64_t> seed;
+  std::vector<const char*> stops;
+
+  std::vector<std::string> notes;  // for stderr
+};
+
+}  // namespace qnn_llama

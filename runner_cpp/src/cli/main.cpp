@@ -1,0 +1,213 @@
+// qnn_llama_runner: a front end that uses only the public C API.
+#include <signal.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <exception>
+#include <iostream>
+#include <memory>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "cli/flags.h"
+#include "cli/npy_writer.h"
+#include "cli/report.h"
+#include "qnn_llama.h"
+
+namespace qnn_llama {
+namespace {
+
+constexpr int kFailed = 1, kBadUsage = 2, kInterrupted = 128 + SIGINT, kClosedPipe = 128 + SIGPIPE;
+
+struct ClosedPipe {};
+
+std::atomic<qnn_llama_session*> running{nullptr};
+std::atomic<bool> interrupted{false};
+
+// The first Ctrl-C ends the turn after its step, which keeps the reply and the saved conversation.
+// Outside a turn, or the second time, there is nothing to wait for.
+void on_interrupt(int) {
+  if (interrupted.exchange(true) || !running) _exit(kInterrupted);
+  qnn_llama_cancel(running);
+  constexpr char kNote[] = "\nstopping after this step; Ctrl-C again quits now\n";
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kNote, sizeof kNote - 1);
+}
+
+void check(qnn_llama_status status) {
+  if (status != QNN_LLAMA_OK) throw Error(static_cast<Code>(status), qnn_llama_last_error());
+}
+
+void print(std::string_view text) {
+  const size_t written = std::fwrite(text.data(), 1, text.size(), stdout);
+  if (written == text.size() && std::fflush(stdout) == 0) return;
+  if (errno == EPIPE) throw ClosedPipe();
+  throw Error(Code::kIo, cat("cannot write the output: ", std::strerror(errno)));
+}
+
+class Command {
+ public:
+  explicit Command(const Flags& flags) : flags_(flags) {
+    const auto start = std::chrono::steady_clock::now();
+    qnn_llama_session* session = nullptr;
+    check(qnn_llama_open(flags.model.c_str(), &flags.options, &session));
+    session_.reset(session);
+    check(qnn_llama_get_info(session, &info_));
+    if (!flags.restore.empty()) check(qnn_llama_restore(session, flags.restore.c_str()));
+    load_ms_ =
+        (std::chrono::steady_clock::now() - start) / std::chrono::duration<double, std::milli>(1);
+    if (flags.options.tokenize_only) return;
+    std::fprintf(
+        stderr, "loaded in %.2f s%s\n", load_ms_ / 1000,
+        info_.emulated ? " on the HTP emulator, whose speed says nothing of a device" : "");
+  }
+
+  void run() {
+    // A file that cannot be written should fail before the model has run.
+    for (const std::string& path : {flags_.save, flags_.output}) {
+      if (!path.empty()) AtomicFile{path};
+    }
+    for (const Prompt& prompt : flags_.prompts) {
+      if (!interrupted) turn(&prompt);
+    }
+    const bool only_saving = !flags_.save.empty() && isatty(STDIN_FILENO);
+    if (flags_.chat || (flags_.prompts.empty() && !only_saving)) read_turns();
+    if (turns_ > 0) return;
+    if (!flags_.save.empty()) return turn(nullptr);
+    if (flags_.chat || isatty(STDIN_FILENO)) return;
+    throw Error(Code::kInvalidArgument, "there is no prompt",
+                "give --prompt TEXT, or lines on standard input");
+  }
+
+ private:
+  void read_turns() {
+    const bool terminal = isatty(STDIN_FILENO);
+    if (terminal) std::cerr << "Type a message; Ctrl-D ends.\n";
+    for (Prompt prompt; !interrupted;) {
+      if (terminal) std::cerr << "> ";
+      if (!std::getline(std::cin, prompt.text)) break;
+      if (!prompt.text.empty() && prompt.text.back() == '\r') prompt.text.pop_back();
+      try {
+        if (!prompt.text.empty()) turn(&prompt);
+      } catch (const Error& error) {
+        // One message that is too long should not cost a user the conversation.
+        if (!terminal || error.code() != Code::kTooLong) throw;
+        std::cerr << "error: " << error.what() << "\n";
+      }
+    }
+  }
+
+  // With no prompt, only reads the system prompt into the cache.
+  void turn(const Prompt* prompt) {
+    ++turns_;
+    if (!flags_.dump_logits.empty()) logits_.emplace(flags_.dump_logits, info_.logit_count);
+    const qnn_llama_request request = make_request(prompt);
+    qnn_llama_reply reply;
+    running = session_.get();
+    const qnn_llama_status status = qnn_llama_generate(session_.get(), &request, &reply);
+    running = nullptr;
+    check(status);
+    if (flags_.options.tokenize_only) {
+      return print(cat("{\"prompt_ids\":", json_ids(reply.prompt_ids, reply.prompt_count), "}\n"));
+    }
+
+    if (!flags_.save.empty()) check(qnn_llama_save(session_.get(), flags_.save.c_str()));
+    if (callback_failure_) std::rethrow_exception(callback_failure_);
+    const bool whole = reply.stop_reason != QNN_LLAMA_STOP_CANCELLED || reply.output_count > 0;
+    if (logits_ && whole) logits_->commit();
+    if (prompt) {
+      print(flags_.json ? turn_json(reply, load_ms_, request.sampling.seed) : "\n");
+      write_output({reply.text, reply.text_size});
+    }
+    std::cerr << turn_summary(reply, info_);
+  }
+
+  qnn_llama_request make_request(const Prompt* prompt) {
+    qnn_llama_request request;
+    check(qnn_llama_request_init(session_.get(), &request));
+    flags_.apply(request);
+    if (prompt && prompt->ids) {
+      static constexpr int32_t kNoIds = 0;  // an empty vector's data() may be null
+      request.ids = prompt->ids->empty() ? &kNoIds : prompt->ids->data();
+      request.id_count = prompt->ids->size();
+    } else if (prompt) {
+      request.text = prompt->text.data();
+      request.text_size = prompt->text.size();
+    }
+    request.user = this;
+    request.on_text = [](void* user, const char* text, size_t size) {
+      auto& self = *static_cast<Command*>(user);
+      return self.callback([&] {
+        if (!self.flags_.json) print({text, size});
+      });
+    };
+    if (!logits_) return request;
+    request.on_logits = [](void* user, const float* logits, size_t) {
+      auto& self = *static_cast<Command*>(user);
+      return self.callback([&] { self.logits_->add_row(logits); });
+    };
+    return request;
+  }
+
+  // An exception must not cross the C API: it cancels the turn, and is thrown again after it.
+  template <typename Action>
+  int callback(Action action) {
+    try {
+      action();
+    } catch (...) {
+      callback_failure_ = std::current_exception();
+    }
+    return callback_failure_ || interrupted;
+  }
+
+  void write_output(std::string_view reply) {
+    if (flags_.output.empty()) return;
+    replies_ += cat(reply, "\n");
+    AtomicFile file(flags_.output);
+    file.write(replies_);
+    file.commit();
+  }
+
+  const Flags& flags_;
+  std::unique_ptr<qnn_llama_session, void (*)(qnn_llama_session*)> session_{nullptr,
+                                                                            qnn_llama_close};
+  qnn_llama_info info_;
+  double load_ms_;
+  int turns_ = 0;
+  std::optional<NpyWriter> logits_;
+  std::string replies_;
+  std::exception_ptr callback_failure_;
+};
+
+int run(int argc, const char* const* argv) {
+  int failure = kBadUsage;
+  try {
+    const Flags flags = Flags::parse(argc, argv);
+    failure = kFailed;
+    for (const std::string& note : flags.notes) std::cerr << "note: " << note << "\n";
+    if (flags.help || flags.version) {
+      print(flags.help ? Flags::usage() : "qnn_llama_runner " QNN_LLAMA_VERSION "\n");
+    } else {
+      Command(flags).run();
+    }
+    return interrupted ? kInterrupted : 0;
+  } catch (const ClosedPipe&) {
+    return kClosedPipe;
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << "\n";
+    return failure;
+  }
+}
+
+}  // namespace
+}  // namespace qnn_llama
+
+int main(int argc, char** argv) {
+  signal(SIGINT, qnn_llama::on_interrupt);
+  signal(SIGPIPE, SIG_IGN);
+  return qnn_llama::run(argc, argv);
+}

@@ -1,0 +1,55 @@
+#include "cli/report.h"
+
+#include <iomanip>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace qnn_llama {
+namespace {
+
+// The first token comes with the prompt, so it does not count.
+double tokens_per_second(const qnn_llama_reply& reply) {
+  return reply.output_count > 1 ? (reply.output_count - 1) * 1000 / reply.decode_ms : 0;
+}
+
+}  // namespace
+
+std::string turn_json(const qnn_llama_reply& reply, double load_ms, uint64_t seed) {
+  std::string json;
+  const auto field = [&](const char* name, const auto& value) {
+    json += cat(json.empty() ? "{\"" : ",\"", name, "\":", value);
+  };
+  field("text", json_quote({reply.text, reply.text_size}));
+  field("prompt_ids", json_ids(reply.prompt_ids, reply.prompt_count));
+  field("output_ids", json_ids(reply.output_ids, reply.output_count));
+  field("stop_reason", json_quote(qnn_llama_stop_reason_name(reply.stop_reason)));
+  field("seed", seed);
+  field("cached_tokens", reply.cached_tokens);
+  field("dropped_turns", reply.dropped_turns);
+  field("decode_steps", reply.decode_steps);
+  field("verify_steps", reply.verify_steps);
+  field("load_ms", load_ms);
+  field("first_token_ms", reply.first_token_ms);
+  field("decode_ms", reply.decode_ms);
+  field("tokens_per_second", tokens_per_second(reply));
+  return json + "}\n";
+}
+
+std::string turn_summary(const qnn_llama_reply& reply, const qnn_llama_info& info) {
+  std::string text;
+  if (reply.dropped_turns > 0) {
+    text += cat("note: dropped the oldest ", reply.dropped_turns, " turn(s) to fit the context of ",
+                info.context, " tokens\n");
+  }
+  if (reply.stop_reason == QNN_LLAMA_STOP_CONTEXT_FULL) {
+    text += cat("note: the reply ends because the context of ", info.context, " tokens is full\n");
+  }
+  return text + cat(std::fixed, std::setprecision(2), "prompt: ", reply.prompt_count, " tokens (",
+                    reply.cached_tokens, " cached), first token after ",
+                    reply.first_token_ms / 1000, " s; reply: ", reply.output_count, " tokens, ",
+                    tokens_per_second(reply), " tokens/s (",
+                    qnn_llama_stop_reason_name(reply.stop_reason), ")\n");
+}
+
+}  // namespace qnn_llama

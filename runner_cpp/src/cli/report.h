@@ -1,0 +1,15 @@
+// What the command says about a turn.
+#pragma once
+
+#include <string>
+
+#include "qnn_llama.h"
+
+namespace qnn_llama {
+
+// One line for stdout.
+std::string turn_json(const qnn_llama_reply& reply, double load_ms, uint64_t seed);
+// Lines for stderr: the timings, and anything that a user should know.
+std::string turn_summary(const qnn_llama_reply& reply, const qnn_llama_info& info);
+
+}  // namespace qnn_llama

@@ -1,0 +1,51 @@
+// What the engine needs from whatever runs the graphs. src/backend has the real one.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace qnn_llama {
+
+// Memory that the graphs read and write.
+class Allocator {
+ public:
+  static constexpr size_t kAlignment = 128;  // HTP's vector size
+
+  virtual ~Allocator() = default;
+  // The block goes back when its last owner does, which must be before the allocator's own end.
+  virtual std::shared_ptr<char> allocate(size_t bytes) = 0;
+  // Declares that a tensor starts at `tensor`, inside `block`.
+  virtual void declare_tensor(char* block, char* tensor) = 0;
+};
+
+class HeapAllocator final : public Allocator {
+ public:
+  std::shared_ptr<char> allocate(size_t bytes) override {
+    static constexpr std::align_val_t kAlign{kAlignment};
+    return {static_cast<char*>(operator new(bytes, kAlign)),
+            [](char* block) { operator delete(block, kAlign); }};
+  }
+  void declare_tensor(char*, char*) override {}
+};
+
+class Method {
+ public:
+  virtual ~Method() = default;
+  // Takes a buffer for each input and output. Threads may call it at once.
+  virtual void run(char* const* inputs, char* const* outputs) = 0;
+
+  std::vector<size_t> input_bytes;
+  std::vector<size_t> output_bytes;
+};
+
+class Program {
+ public:
+  virtual ~Program() = default;
+  // One of the methods that the manifest names.
+  virtual Method& method(const std::string& name) = 0;
+  virtual Allocator& allocator() = 0;
+};
+
+}  // namespace qnn_llama

@@ -1,0 +1,134 @@
+#include "engine/workspace.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/bytes.h"
+#include "base/error.h"
+
+namespace qnn_llama {
+namespace {
+
+using Sizes = std::map<std::string, size_t>;
+
+constexpr std::string_view kSection = "section:", kRows = "rows:";
+constexpr char kHeadInput[] = "head:input", kHeadOutput[] = "head:output";
+
+void require(bool condition, const std::string& name) {
+  if (condition) return;
+  throw Error(Code::kBadFile, cat("the manifest and the graphs disagree about '", name, "'"),
+              "export the model again");
+}
+
+// The bytes of each buffer that a step's methods take.
+Sizes measure(const Step& step, Program& program) {
+  Sizes sizes;
+  for (const Segment& segment : step.segments) {
+    const auto add = [&](const std::vector<std::string>& names, const std::vector<size_t>& bytes) {
+      require(names.size() == bytes.size(), segment.method);
+      for (size_t i = 0; i < names.size(); ++i) {
+        sizes[names[i]] = std::max(sizes[names[i]], bytes[i]);
+      }
+    };
+    const Method& method = program.method(segment.method);
+    add(segment.inputs, method.input_bytes);
+    add(segment.outputs, method.output_bytes);
+    for (const std::string& name : segment.outputs) require(!starts_with(name, kSection), name);
+  }
+  return sizes;
+}
+
+void check(const Step& step, const Sizes& sizes, const Manifest& manifest, size_t hidden_bytes) {
+  const auto has = [&](const std::string& name, size_t bytes_per_unit, size_t units) {
+    const auto found = sizes.find(name);
+    return found != sizes.end() && found->second % units == 0 &&
+           found->second / units == bytes_per_unit;
+  };
+  const size_t mask = size_t(step.tokens) * (step.slots + step.tokens);
+  require(has("ids", sizeof(int32_t), step.tokens), "ids");
+  require(has("mask", 1, mask) || has("mask", 2, mask), "mask");
+  require(has(step.output, hidden_bytes, step.tokens) && !starts_with(step.output, kSection),
+          step.output);
+  for (const CacheEntry& entry : manifest.cache) {
+    require(has(entry.name, entry.slot_bytes(), step.slots), entry.name);
+    require(has(entry.update, entry.slot_bytes(), step.tokens), entry.update);
+    require(entry.name != entry.update, entry.name);
+    require(!starts_with(entry.name, kSection) && !starts_with(entry.update, kSection), entry.name);
+  }
+}
+
+}  // namespace
+
+Workspace::Workspace(const Manifest& manifest, Program& program, int cache_slots) {
+  Sizes largest;
+  const auto need = [&](const std::string& name, size_t bytes) {
+    if (!starts_with(name, kSection)) largest[name] = std::max(largest[name], bytes);
+  };
+  for (const Head& head : manifest.heads) {
+    const Method& method = program.method(head.method);
+    require(method.input_bytes.size() == 1 && method.output_bytes.size() == 1, head.method);
+    if (head.tokens == 1) hidden_bytes = method.input_bytes[0];
+    require(method.input_bytes[0] == head.tokens * hidden_bytes &&
+                method.output_bytes[0] == head.tokens * sizeof(uint16_t) * manifest.logits.size,
+            head.method);
+    need(kHeadInput, method.input_bytes[0]);
+    need(kHeadOutput, method.output_bytes[0]);
+  }
+  std::vector<Sizes> sizes;
+  for (const Step& step : manifest.steps) {
+    check(step, sizes.emplace_back(measure(step, program)), manifest, hidden_bytes);
+    for (const auto& [name, bytes] : sizes.back()) need(name, bytes);
+  }
+  for (const CacheEntry& entry : manifest.cache) need(entry.name, entry.slot_bytes() * cache_slots);
+
+  allocate(largest, program.allocator());
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    steps.push_back(bind(manifest.steps[i], sizes[i], manifest, program));
+  }
+  for (const Head& head : manifest.heads) {
+    heads.push_back({&program.method(head.method), {buffer(kHeadInput)}, {buffer(kHeadOutput)}});
+  }
+}
+
+// One block holds them all: on a device each block costs a descriptor and a mapping on the DSP.
+void Workspace::allocate(const Sizes& sizes, Allocator& allocator) {
+  size_t total = 0;
+  for (const auto& [name, bytes] : sizes) {
+    offsets_[name] = total;
+    total += (bytes / Allocator::kAlignment + 1) * Allocator::kAlignment;
+  }
+  block_ = allocator.allocate(total);
+  std::memset(block_.get(), 0, total);
+  for (const auto& [name, offset] : offsets_) {
+    allocator.declare_tensor(block_.get(), block_.get() + offset);
+  }
+}
+
+BoundStep Workspace::bind(const Step& step, const Sizes& sizes, const Manifest& manifest,
+                          Program& program) {
+  BoundStep bound;
+  bound.ids = reinterpret_cast<int32_t*>(buffer("ids"));
+  bound.mask = buffer("mask");
+  bound.mask_bytes = sizes.at("mask") / step.tokens / (step.slots + step.tokens);
+  bound.output = buffer(step.output);
+  for (const auto& [name, bytes] : sizes) {
+    if (!starts_with(name, kRows)) continue;
+    const std::string_view table = manifest.section(name.substr(kRows.size()));
+    require(bytes % step.tokens == 0 && bytes / step.tokens <= table.size() / step.context, name);
+    bound.rows.push_back({buffer(name), table, bytes / step.tokens});
+  }
+  const auto find = [&](const std::string& name) {
+    if (!starts_with(name, kSection)) return buffer(name);
+    const std::string_view section = manifest.section(name.substr(kSection.size()));
+    require(sizes.at(name) <= section.size(), name);
+    return const_cast<char*>(section.data());  // measure() saw that it is never an output
+  };
+  for (const Segment& segment : step.segments) {
+    Call& call = bound.calls.emplace_back(Call{&program.method(segment.method), {}, {}});
+    for (const std::string& name : segment.inputs) call.inputs.push_back(find(name));
+    for (const std::string& name : segment.outputs) call.outputs.push_back(find(name));
+  }
+  return bound;
+}
+
+}  // namespace qnn_llama

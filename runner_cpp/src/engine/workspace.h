@@ -1,0 +1,61 @@
+// A session's buffers, and the methods bound to them. Checks the manifest against the methods' own
+// sizes, so that nothing later reads or writes out of bounds.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/program.h"
+#include "model/manifest.h"
+
+namespace qnn_llama {
+
+struct Call {
+  Method* method;
+  std::vector<char*> inputs;
+  std::vector<char*> outputs;
+
+  void run() const { method->run(inputs.data(), outputs.data()); }
+};
+
+// A `rows:` buffer, and the section that fills it.
+struct PositionRows {
+  char* buffer;
+  std::string_view table;
+  size_t row_bytes;
+};
+
+struct BoundStep {
+  int32_t* ids;
+  char* mask;
+  size_t mask_bytes;  // of one element
+  std::vector<PositionRows> rows;
+  std::vector<Call> calls;
+  const char* output;
+};
+
+class Workspace {
+ public:
+  // The cache's buffers get room for `cache_slots` tokens.
+  Workspace(const Manifest& manifest, Program& program, int cache_slots);
+
+  char* buffer(const std::string& name) const { return block_.get() + offsets_.at(name); }
+
+  std::vector<BoundStep> steps;  // as in the manifest
+  std::vector<Call> heads;       // as in the manifest; all share one input and one output
+  size_t hidden_bytes;           // of a row of a step's output
+
+ private:
+  using Sizes = std::map<std::string, size_t>;
+
+  void allocate(const Sizes& sizes, Allocator& allocator);
+  BoundStep bind(const Step& step, const Sizes& sizes, const Manifest& manifest, Program& program);
+
+  std::shared_ptr<char> block_;
+  Sizes offsets_;
+};
+
+}  // namespace qnn_llama

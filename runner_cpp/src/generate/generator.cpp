@@ -1,0 +1,179 @@
+#include "generate/generator.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "base/error.h"
+
+namespace qnn_llama {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double milliseconds(Clock::time_point from, Clock::time_point to) {
+  return std::chrono::duration<double, std::milli>(to - from).count();
+}
+
+}  // namespace
+
+Generator::Generator(const Manifest& manifest, const Tokenizer& tokenizer, Program& program,
+                     const qnn_llama_options& options)
+    : manifest_(manifest),
+      planner_(manifest, options.step_tokens),
+      context_(std::min(planner_.context(), options.context > 0 ? options.context : INT32_MAX)),
+      guessing_(!options.no_guess),
+      engine_(manifest, program),
+      sampler_(manifest.vocab_size, manifest.logits),
+      decoder_(tokenizer),
+      text_(context_ * decoder_.max_piece_size()),
+      float_logits_(manifest.logits.count) {
+  ids_.reserve(context_);
+}
+
+qnn_llama_reply Generator::generate(const std::vector<int32_t>& prompt,
+                                    const qnn_llama_request& request, bool continuation,
+                                    const std::atomic<bool>& cancelled) {
+  const auto start = Clock::now();
+  check(prompt);
+  sampler_.configure(request.sampling);
+  text_.start(request.stop_strings, request.stop_string_count);
+  decoder_.reset(continuation);
+  ids_.assign(prompt.begin(), prompt.end());
+  guesser_ = {};
+  request_ = request;
+  reply_ = {};
+  reply_.prompt_count = prompt.size();
+  cancelled_ = &cancelled;
+  refused_ = false;
+
+  const int last_row = prefill(/*needs_logits=*/!limit());
+  Stop stop = limit();
+  if (!stop)
+    stop = accept(last_row < 0 ? engine_.prefix_logits() : engine_.logits(last_row, 1).data);
+  const auto first_token = Clock::now();
+  while (!stop) stop = decode_step();
+  emit(text_.append(decoder_.flush()));
+  emit(text_.finish());
+
+  reply_.text = text_.text().c_str();
+  reply_.text_size = text_.text().size();
+  reply_.prompt_ids = ids_.data();
+  reply_.output_ids = ids_.data() + prompt.size();
+  reply_.output_count = ids_.size() - prompt.size();
+  reply_.stop_reason = *stop;
+  reply_.first_token_ms = milliseconds(start, first_token);
+  reply_.decode_ms = milliseconds(first_token, Clock::now());
+  return reply_;
+}
+
+void Generator::check(const std::vector<int32_t>& prompt) const {
+  if (prompt.size() > size_t(context_)) {
+    throw Error(Code::kTooLong,
+                cat("the prompt has ", prompt.size(), " tokens, and the context holds ", context_),
+                context_ < planner_.context()
+                    ? cat("shorten it, or raise the limit: the model takes ", planner_.context())
+                    : "shorten it, or export the model with a larger --context");
+  }
+  for (const int32_t id : prompt) {
+    if (id >= 0 && id < manifest_.logits.count) continue;
+    throw Error(Code::kInvalidArgument, cat("the model has no token ", id),
+                cat("use ids from 0 to ", manifest_.logits.count - 1));
+  }
+}
+
+// Returns the last token's row in the last step, or -1 if no step ran.
+int Generator::prefill(bool needs_logits) {
+  const std::vector<int32_t>& cached = engine_.ids();
+  const int size = static_cast<int>(ids_.size());
+  int common = static_cast<int>(
+      std::mismatch(ids_.begin(), ids_.end(), cached.begin(), cached.end()).first - ids_.begin());
+  if (needs_logits) common = std::min(common, size - 1);  // logits come only from a step
+  if (request_.on_logits) common = 1;
+  engine_.truncate(std::clamp(common, 1, planner_.max_past()));
+  reply_.cached_tokens = engine_.past();
+
+  Chunk chunk;
+  while (engine_.past() < size && !cancelled()) {
+    chunk = planner_.next(engine_.past(), size - engine_.past());
+    engine_.run(chunk, &ids_[engine_.past()]);
+    engine_.keep(chunk.count);
+    if (request_.on_logits) report_logits(chunk.count);
+  }
+  return chunk.count - 1;
+}
+
+void Generator::report_logits(int count) {
+  const LogitFormat& format = manifest_.logits;
+  for (int done = 0; done < count && !cancelled();) {
+    const LogitRows rows = engine_.logits(done, count - done);
+    for (int row = 0; row < rows.count && !cancelled(); ++row, ++done) {
+      const uint16_t* values = rows.data + size_t(row) * format.size;
+      std::transform(values, values + format.count, float_logits_.begin(),
+                     [format](int value) { return (value - format.zero_point) * format.scale; });
+      refused_ = request_.on_logits(request_.user, float_logits_.data(), format.count) != 0;
+    }
+  }
+}
+
+// Feeds the newest token and any guesses after it. Every token is still drawn from the logits that
+// truly precede it; a right guess only means that the next logits are at hand. So guessing changes
+// neither greedy output nor the distribution of samples.
+Generator::Stop Generator::decode_step() {
+  int32_t tokens[kMaxVerifyTokens];
+  const Chunk chunk = plan_decode(tokens);
+  engine_.run(chunk, tokens);
+  ++reply_.decode_steps;
+  reply_.verify_steps += chunk.count > 1;
+
+  uint16_t* logits = engine_.logits(0, chunk.count).data;
+  int used = 0;
+  Stop stop;
+  do {
+    stop = accept(logits + size_t(used++) * manifest_.logits.size);
+  } while (!stop && used < chunk.count && ids_.back() == tokens[used]);
+  engine_.keep(used);
+  return stop;
+}
+
+Chunk Generator::plan_decode(int32_t* tokens) const {
+  tokens[0] = ids_.back();
+  const Chunk plain = planner_.next(engine_.past(), 1);
+  Chunk verify = guessing_ ? planner_.verify(*plain.step, engine_.past()) : Chunk{};
+  if (!verify.step) return plain;
+  const int size = static_cast<int>(ids_.size());
+  verify.count = std::min(verify.count, context_ - size);
+  if (request_.max_tokens >= 0) {
+    verify.count = std::min(verify.count, request_.max_tokens - (size - int(reply_.prompt_count)));
+  }
+  const double overhead = planner_.verify_overhead(*verify.step, *plain.step);
+  return guesser_.guess(ids_, overhead, tokens + 1, verify.count - 1) ? verify : plain;
+}
+
+// Draws a token and adds it to the reply.
+Generator::Stop Generator::accept(uint16_t* logits) {
+  const int32_t id = sampler_.sample(logits, ids_);
+  ids_.push_back(id);
+  const std::vector<int32_t>& stop_ids = manifest_.stop_ids;
+  if (std::find(stop_ids.begin(), stop_ids.end(), id) != stop_ids.end()) return QNN_LLAMA_STOP_ID;
+  emit(text_.append(decoder_.push(id)));
+  if (text_.stopped()) return QNN_LLAMA_STOP_STRING;
+  if (guessing_) guesser_.observe(ids_);
+  return limit();
+}
+
+// Why no further token may be drawn, if so.
+Generator::Stop Generator::limit() const {
+  const int size = static_cast<int>(ids_.size()), output = size - int(reply_.prompt_count);
+  if (cancelled()) return QNN_LLAMA_STOP_CANCELLED;
+  if (output == request_.max_tokens) return QNN_LLAMA_STOP_MAX_TOKENS;
+  const bool stuck = output > 0 && size - 1 > planner_.max_past();  // no step can feed the newest
+  if (size >= context_ || stuck) return QNN_LLAMA_STOP_CONTEXT_FULL;
+  return std::nullopt;
+}
+
+void Generator::emit(std::string_view text) {
+  if (text.empty() || !request_.on_text || refused_) return;
+  refused_ = request_.on_text(request_.user, text.data(), text.size()) != 0;
+}
+
+}  // namespace qnn_llama

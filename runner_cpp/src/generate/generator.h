@@ -1,0 +1,66 @@
+// From a prompt's ids to a reply: prefill, then decode with guesses.
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/planner.h"
+#include "generate/guesser.h"
+#include "generate/reply_text.h"
+#include "generate/sampler.h"
+#include "qnn_llama.h"
+#include "text/tokenizer.h"
+
+namespace qnn_llama {
+
+// Allocates nothing for a token.
+class Generator {
+ public:
+  Generator(const Manifest& manifest, const Tokenizer& tokenizer, Program& program,
+            const qnn_llama_options& options);
+
+  // Tokens that prompt and reply may take together.
+  int context() const { return context_; }
+  Engine& engine() { return engine_; }
+
+  // `prompt` starts with the prefix, and takes the place of the request's text and ids. What it has
+  // in common with the cache is not fed again. `continuation` says that the reply goes on the
+  // prompt's text. The reply lasts until the next call; `cancelled` is read between steps.
+  qnn_llama_reply generate(const std::vector<int32_t>& prompt, const qnn_llama_request& request,
+                           bool continuation, const std::atomic<bool>& cancelled);
+
+ private:
+  using Stop = std::optional<qnn_llama_stop_reason>;
+
+  void check(const std::vector<int32_t>& prompt) const;
+  int prefill(bool needs_logits);
+  void report_logits(int count);
+  Stop decode_step();
+  Chunk plan_decode(int32_t* tokens) const;
+  Stop accept(uint16_t* logits);
+  Stop limit() const;
+  void emit(std::string_view text);
+  bool cancelled() const { return refused_ || *cancelled_; }
+
+  const Manifest& manifest_;
+  const Planner planner_;
+  const int context_;
+  const bool guessing_;
+  Engine engine_;
+  Sampler sampler_;
+  TextDecoder decoder_;
+  ReplyText text_;
+  std::vector<float> float_logits_;
+
+  // The turn in progress.
+  std::vector<int32_t> ids_;  // prompt, then reply
+  Guesser guesser_;
+  qnn_llama_request request_{};
+  qnn_llama_reply reply_{};
+  const std::atomic<bool>* cancelled_ = nullptr;
+  bool refused_ = false;  // a callback asked to stop
+};
+
+}  // namespace qnn_llama

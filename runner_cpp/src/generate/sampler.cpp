@@ -1,0 +1,145 @@
+#include "generate/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "base/bytes.h"
+#include "base/error.h"
+#include "base/xxh64.h"
+#include "generate/block_maxima.h"
+
+namespace qnn_llama {
+namespace {
+
+// Tokens this many nats below the best have under 1e-7 of the mass, even a million of them.
+constexpr double kNegligibleNats = 30;
+
+void require(bool valid, const char* name, double value, const char* range) {
+  if (valid) return;
+  throw Error(Code::kInvalidArgument, cat(name, " is ", value), cat("choose a value ", range));
+}
+
+double uniform(uint64_t seed, uint64_t position) {
+  return (Xxh64().update(bytes_of(seed)).update(bytes_of(position)).digest() >> 11) * 0x1p-53;
+}
+
+}  // namespace
+
+Sampler::Sampler(int vocab_size, const LogitFormat& format)
+    : vocab_size_(vocab_size),
+      format_(format),
+      maxima_(block_count(vocab_size)),
+      ranked_maxima_(maxima_.size()),
+      candidates_(vocab_size),
+      penalized_(vocab_size) {}
+
+void Sampler::configure(const qnn_llama_sampling& s) {
+  require(s.temperature >= 0 && std::isfinite(s.temperature), "temperature", s.temperature,
+          "of 0 (greedy) or more");
+  require(s.top_k >= 0, "top-k", s.top_k, "of 0 (off) or more");
+  require(s.top_p >= 0 && s.top_p <= 1, "top-p", s.top_p, "from 0 to 1 (off)");
+  require(s.min_p >= 0 && s.min_p <= 1, "min-p", s.min_p, "from 0 (off) to 1");
+  require(s.repetition_penalty > 0 && std::isfinite(s.repetition_penalty), "the repetition penalty",
+          s.repetition_penalty, "above 0; 1 is off");
+  settings_ = s;
+  if (s.temperature == 0) return;
+  const double nats = double(format_.scale) / s.temperature;  // of one quantization step
+  reach_ = static_cast<int>(std::min(kNegligibleNats / nats, 65535.0));
+  for (int i = 0; i < 256; ++i) {
+    coarse_[i] = static_cast<float>(std::exp(-nats * i * 256));
+    fine_[i] = static_cast<float>(std::exp(-nats * i));
+  }
+}
+
+int32_t Sampler::sample(uint16_t* logits, const std::vector<int32_t>& history) {
+  if (settings_.repetition_penalty != 1) penalize(logits, history);
+  block_maxima(logits, vocab_size_, maxima_.data());
+  const auto top = std::max_element(maxima_.begin(), maxima_.end());
+  if (settings_.temperature == 0) {
+    size_t id = (top - maxima_.begin()) * kLogitBlock;
+    while (logits[id] != *top) ++id;
+    return static_cast<int32_t>(id);
+  }
+
+  size_t count = gather(logits, *top, std::max(*top - reach_, top_k_floor()));
+  const auto first = candidates_.begin();
+  if (const size_t k = settings_.top_k; k > 0 && k < count) {
+    std::partial_sort(first, first + k, first + count);
+    count = k;
+  }
+  if (settings_.top_p < 1) count = keep_top_p(count);
+  if (settings_.min_p > 0) {
+    const auto rare = [&](Candidate candidate) { return weight(candidate) < settings_.min_p; };
+    count = std::remove_if(first, first + count, rare) - first;
+  }
+  return draw(count, uniform(settings_.seed, history.size()));
+}
+
+void Sampler::penalize(uint16_t* logits, const std::vector<int32_t>& history) {
+  const double penalty = settings_.repetition_penalty;
+  for (const size_t id : history) {
+    if (id >= vocab_size_ || penalized_[id]) continue;
+    penalized_[id] = true;
+    const double logit = logits[id] - format_.zero_point;
+    const double value = (logit > 0 ? logit / penalty : logit * penalty) + format_.zero_point;
+    logits[id] = static_cast<uint16_t>(std::clamp(value, 0.0, 65535.0) + 0.5);
+  }
+  for (const size_t id : history) {
+    if (id < vocab_size_) penalized_[id] = false;
+  }
+}
+
+// k blocks hold a value at or above the k-th largest of the maxima, so the top k are all there.
+int Sampler::top_k_floor() {
+  const size_t k = settings_.top_k;
+  if (k == 0 || k > maxima_.size()) return 0;
+  std::partial_sort_copy(maxima_.begin(), maxima_.end(), ranked_maxima_.begin(),
+                         ranked_maxima_.begin() + k, std::greater<>());
+  return ranked_maxima_[k - 1];
+}
+
+size_t Sampler::gather(const uint16_t* logits, int top, int floor) {
+  Candidate* out = candidates_.data();
+  for (size_t block = 0; block < maxima_.size(); ++block) {
+    if (maxima_[block] < floor) continue;
+    const size_t end = std::min((block + 1) * kLogitBlock, vocab_size_);
+    for (size_t id = block * kLogitBlock; id < end; ++id) {
+      *out = Candidate(top - logits[id]) << 32 | id;
+      out += logits[id] >= floor;  // no branch to mispredict
+    }
+  }
+  return out - candidates_.data();
+}
+
+// Keeps the fewest likeliest candidates that have top_p of the mass.
+size_t Sampler::keep_top_p(size_t count) {
+  const double total = mass(count), wanted = total * settings_.top_p;
+  // Those lighter than this weigh less than the rest to be dropped, so they need no sorting.
+  const double light = std::min((total - wanted) / count, 1.0);
+  const auto first = candidates_.begin();
+  const auto last = std::remove_if(first, first + count,
+                                   [&](Candidate candidate) { return weight(candidate) < light; });
+  std::sort(first, last);
+  auto next = first;
+  double kept = 0;
+  do {
+    kept += weight(*next++);
+  } while (next != last && kept < wanted);
+  return next - first;
+}
+
+int32_t Sampler::draw(size_t count, double uniform) const {
+  double left = uniform * mass(count);
+  size_t index = 0;
+  while (index + 1 < count && (left -= weight(candidates_[index])) >= 0) ++index;
+  return static_cast<int32_t>(candidates_[index] & UINT32_MAX);
+}
+
+double Sampler::mass(size_t count) const {
+  double total = 0;
+  for (size_t i = 0; i < count; ++i) total += weight(candidates_[i]);
+  return total;
+}
+
+}  // namespace qnn_llama

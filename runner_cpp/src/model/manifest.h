@@ -1,0 +1,91 @@
+// The part of the manifest that drives the runner, checked. docs/format.md explains each field.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+#include "qnn_llama.h"
+
+namespace qnn_llama {
+
+struct Target {
+  std::string soc;
+  int htp;
+  std::string qnn_version;
+  bool emulator;
+};
+
+struct Segment {
+  std::string method;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+};
+
+struct Step {
+  int tokens;
+  int context;
+  int slots;
+  std::string output;
+  std::vector<Segment> segments;
+  double cycles;  // the compiler's estimate, or 0
+};
+
+struct Head {
+  int tokens;
+  std::string method;
+  double cycles;
+};
+
+struct CacheEntry {
+  std::string name;
+  std::string update;
+  size_t outer;
+  size_t inner;
+  size_t bytes;
+  uint16_t fill;
+
+  size_t slot_bytes() const { return outer * inner * bytes; }
+};
+
+struct MaskValues {
+  uint16_t visible;
+  uint16_t hidden;
+};
+
+struct LogitFormat {
+  int size;   // of a row
+  int count;  // the model's own
+  float scale;
+  int zero_point;
+};
+
+struct Manifest {
+  // Sections point into `body`. Throws Error(Code::kBadFile).
+  static Manifest parse(std::string_view json, std::string_view body);
+
+  std::string_view section(const std::string& name) const;
+  // Of the cache, for one token.
+  size_t slot_bytes() const;
+
+  std::map<std::string, std::string_view> sections;
+  Target target;
+
+  int32_t prefix_id;
+  std::vector<int32_t> stop_ids;
+  int32_t vocab_size;
+  qnn_llama_sampling sampling;
+  std::optional<Json> chat;
+
+  std::vector<CacheEntry> cache;
+  MaskValues mask;
+  LogitFormat logits;
+  std::vector<Step> steps;  // by tokens, then by context
+  std::vector<Head> heads;  // by tokens; the first takes one
+};
+
+}  // namespace qnn_llama

@@ -1,0 +1,21 @@
+#include "model/model.h"
+
+#include "base/error.h"
+
+namespace qnn_llama {
+
+Model::Model(const std::string& path, bool verify_checksum)
+    : path(path), file(path), container(open_container(file.bytes(), path, verify_checksum)) {
+  file.release_pages();  // the checksum touched them all
+  try {
+    manifest = Manifest::parse(container.manifest, container.body);
+    const std::string_view tables = manifest.section("tokenizer");
+    tokenizer = std::make_unique<Tokenizer>(tables.data(), tables.size());
+    if (manifest.chat) chat.emplace(*manifest.chat);
+  } catch (const Error& error) {
+    if (error.code() != Code::kBadFile) throw;
+    throw_damaged(path, error.cause());
+  }
+}
+
+}  // namespace qnn_llama

@@ -1,0 +1,140 @@
+#include "session/saved.h"
+
+#include <sys/stat.h>
+
+#include <ctime>
+
+#include "base/bytes.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "base/xxh64.h"
+
+namespace qnn_llama {
+namespace {
+
+constexpr std::string_view kMagic = "QNNCHAT\n";
+constexpr uint32_t kVersion = 1;
+constexpr size_t kVersionAt = 8, kJsonSizeAt = 12, kModelAt = 16, kJsonAt = 24;
+constexpr size_t kChecksumSize = sizeof(uint64_t);
+
+std::string to_json(const Conversation& conversation, const std::vector<int32_t>& cached) {
+  const auto turn = [](const Turn& turn) {
+    return cat(R"({"user":)", json_quote(turn.user), R"(,"assistant":)", json_quote(turn.assistant),
+               "}");
+  };
+  const auto& [chat, system, turns, date, ids] = conversation;
+  return cat(R"({"chat":)", chat ? "true" : "false",                            //
+             R"(,"system_prompt":)", system ? json_quote(*system) : "null",     //
+             R"(,"turns":)", json_list(turns.begin(), turns.end(), turn),       //
+             R"(,"date":{"year":)", date.tm_year + 1900,                        //
+             R"(,"month":)", date.tm_mon + 1, R"(,"day":)", date.tm_mday, "}",  //
+             R"(,"ids":)", json_ids(ids.data(), ids.size()),                    //
+             R"(,"cached_ids":)", json_ids(cached.data(), cached.size()), "}");
+}
+
+std::tm parse_date(const Json& json) {
+  std::tm date{};
+  date.tm_year = static_cast<int>(json["year"].integer(1900, 9999)) - 1900;
+  date.tm_mon = static_cast<int>(json["month"].integer(1, 12)) - 1;
+  date.tm_mday = static_cast<int>(json["day"].integer(1, 31));
+  timegm(&date);  // fills in the weekday
+  return date;
+}
+
+std::vector<int32_t> parse_ids(const Json& json, const Manifest& manifest, size_t capacity) {
+  std::vector<int32_t> ids;
+  for (const Json& id : json.array()) {
+    ids.push_back(static_cast<int32_t>(id.integer(0, manifest.logits.count - 1)));
+  }
+  if (ids.empty() || ids[0] != manifest.prefix_id || ids.size() > capacity) {
+    throw Error(Code::kBadFile, cat("'", json.key(), "' is no sequence of this model"));
+  }
+  return ids;
+}
+
+Saved parse_content(std::string_view file, const Manifest& manifest, int capacity) {
+  const size_t json_size = load<uint32_t>(file.data() + kJsonSizeAt);
+  if (json_size > file.size() - kJsonAt) throw Error(Code::kBadFile, "its header is invalid");
+  const Json json = Json::parse(file.substr(kJsonAt, json_size));
+
+  Saved saved;
+  Conversation& conversation = saved.conversation;
+  conversation.chat = json["chat"].boolean();
+  if (const Json* system = json.find("system_prompt"))
+    conversation.system_prompt = system->string();
+  for (const Json& turn : json["turns"].array()) {
+    conversation.turns.push_back({turn["user"].string(), turn["assistant"].string()});
+  }
+  conversation.date = parse_date(json["date"]);
+  conversation.ids = parse_ids(json["ids"], manifest, capacity);
+  saved.cached_ids = parse_ids(json["cached_ids"], manifest, capacity);
+  saved.cache = file.substr(kJsonAt + json_size);
+  if (saved.cache.size() != saved.cached_ids.size() * manifest.slot_bytes()) {
+    throw Error(Code::kBadFile, "its cache has the wrong size");
+  }
+  return saved;
+}
+
+void refuse_other_file(const std::string& path) {
+  struct stat status;
+  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size == 0) return;
+  if (starts_with(MappedFile(path).bytes(), kMagic)) return;
+  throw Error(Code::kInvalidArgument, cat(path, " exists and is not a saved conversation"),
+              "choose another name, or delete that file");
+}
+
+}  // namespace
+
+void write_saved(const std::string& path, uint64_t model, const Conversation& conversation,
+                 const Engine& engine) {
+  refuse_other_file(path);
+  AtomicFile file(path);
+  Xxh64 checksum;
+  const auto write = [&](std::string_view bytes) {
+    checksum.update(bytes);
+    file.write(bytes);
+  };
+  const std::string json = to_json(conversation, engine.ids());
+  write(kMagic);
+  write(bytes_of(kVersion));
+  write(bytes_of(static_cast<uint32_t>(json.size())));
+  write(bytes_of(model));
+  write(json);
+  engine.cache().pack(write);
+  file.write(bytes_of(checksum.digest()));
+  file.commit();
+}
+
+Saved parse_saved(std::string_view file, const std::string& name, uint64_t model,
+                  const Manifest& manifest, int capacity) {
+  constexpr char kStartAnew[] = "start a new conversation";
+  const auto damaged = [&](const std::string& why) {
+    return Error(Code::kBadFile, cat(name, " is damaged: ", why), kStartAnew);
+  };
+  if (!starts_with(file, kMagic)) {
+    throw Error(Code::kBadFile, cat(name, " is not a saved conversation"),
+                "give a file that the runner has saved");
+  }
+  if (file.size() < kJsonAt + kChecksumSize) throw damaged("it is truncated");
+  if (const auto version = load<uint32_t>(file.data() + kVersionAt); version != kVersion) {
+    throw Error(Code::kIncompatible,
+                cat(name, " has format ", version, ", and this runner reads format ", kVersion),
+                "update the runner");
+  }
+  const std::string_view content = file.substr(0, file.size() - kChecksumSize);
+  if (xxh64(content) != load<uint64_t>(file.data() + content.size())) {
+    throw damaged("its checksum does not match");
+  }
+  if (load<uint64_t>(file.data() + kModelAt) != model) {
+    throw Error(Code::kIncompatible, cat(name, " was saved from another model or export"),
+                cat("use the .pte that saved it, or ", kStartAnew));
+  }
+  try {
+    return parse_content(content, manifest, capacity);
+  } catch (const Error& error) {
+    throw damaged(error.cause());
+  }
+}
+
+}  // namespace qnn_llama

@@ -1,0 +1,151 @@
+#include "session/session.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "session/saved.h"
+
+namespace qnn_llama {
+namespace {
+
+// Old turns are dropped until the reply has this share of the context, or all that it asks for.
+constexpr int kReplyShare = 4;
+
+}  // namespace
+
+Session::Session(std::unique_ptr<const Model> model, std::shared_ptr<Program> program,
+                 const qnn_llama_options& options)
+    : model_(std::move(model)), program_(std::move(program)), no_think_(options.no_think) {
+  conversation_.chat = model_->chat && !options.raw;
+  if (const char* system = options.system_prompt) {
+    if (chat() && model_->chat->accepts_system_prompt()) {
+      conversation_.system_prompt = own_system_prompt_ = system;
+    } else if (*system) {
+      throw Error(Code::kInvalidArgument,
+                  chat()         ? "this model's chat format takes no system prompt"
+                  : model_->chat ? "raw text takes no system prompt"
+                                 : "this is a base model, which takes no system prompt",
+                  "put that text at the start of the prompt");
+    }
+  }
+  if (program_) generator_.emplace(model_->manifest, *model_->tokenizer, *program_, options);
+  reset();
+}
+
+int Session::context() const {
+  return generator_ ? generator_->context() : Planner(model_->manifest, 0).context();
+}
+
+void Session::reset() {
+  conversation_.turns.clear();
+  conversation_.ids = {model_->manifest.prefix_id};
+  conversation_.date = today();
+}
+
+qnn_llama_reply Session::generate(qnn_llama_request request) {
+  cancelled_ = false;
+  if (request.text && request.ids) {
+    throw Error(Code::kInvalidArgument, "the request has both text and ids", "give one of them");
+  }
+  std::optional<std::string_view> text;
+  if (request.text) text.emplace(request.text, request.text_size);
+  if (!request.text && !request.ids) request.max_tokens = 0;
+
+  if (request.ids || !chat()) {
+    prompt_ = request.ids ? with_prefix({request.ids, request.ids + request.id_count})
+                          : raw_prompt(text.value_or(""));
+    const qnn_llama_reply reply = answer(request, /*continuation=*/prompt_.size() > 1);
+    conversation_.ids = prompt_;
+    conversation_.ids.insert(conversation_.ids.end(), reply.output_ids,
+                             reply.output_ids + reply.output_count);
+    return reply;
+  }
+
+  const size_t dropped = fit_chat(text, request.max_tokens);
+  qnn_llama_reply reply = answer(request, /*continuation=*/false);
+  reply.dropped_turns = static_cast<int32_t>(dropped);
+  std::vector<Turn>& turns = conversation_.turns;
+  turns.erase(turns.begin(), turns.begin() + dropped);
+  if (text) turns.push_back({std::string(*text), {reply.text, reply.text_size}});
+  return reply;
+}
+
+qnn_llama_reply Session::answer(const qnn_llama_request& request, bool continuation) {
+  if (generator_) return generator_->generate(prompt_, request, continuation, cancelled_);
+  qnn_llama_reply reply{};
+  reply.text = "";
+  reply.prompt_ids = prompt_.data();
+  reply.prompt_count = prompt_.size();
+  reply.stop_reason = QNN_LLAMA_STOP_MAX_TOKENS;
+  return reply;
+}
+
+std::vector<int32_t> Session::with_prefix(std::vector<int32_t> ids) const {
+  const int32_t prefix = model_->manifest.prefix_id;
+  if (ids.empty() || ids[0] != prefix) ids.insert(ids.begin(), prefix);
+  return ids;
+}
+
+std::vector<int32_t> Session::raw_prompt(std::string_view text) const {
+  std::vector<int32_t> ids = model_->tokenizer->encode(text, ControlTokens::kRecognised);
+  const std::vector<int32_t>& before = conversation_.ids;
+  if (before.size() > 1) ids.insert(ids.begin(), before.begin(), before.end());
+  return with_prefix(std::move(ids));
+}
+
+std::vector<int32_t> Session::chat_prompt(size_t first_turn,
+                                          std::optional<std::string_view> text) const {
+  std::vector<Message> messages;
+  if (conversation_.system_prompt)
+    messages.push_back({Role::kSystem, *conversation_.system_prompt});
+  for (size_t i = first_turn; i < conversation_.turns.size(); ++i) {
+    messages.push_back({Role::kUser, conversation_.turns[i].user});
+    messages.push_back({Role::kAssistant, conversation_.turns[i].assistant});
+  }
+  // With no text, an empty message stands in: all before it is what the next turn will reuse.
+  messages.push_back({Role::kUser, std::string(text.value_or(""))});
+  ChatOptions options;
+  options.generation_prompt = text.has_value();
+  if (no_think_) options.thinking = false;
+  options.date = conversation_.date;
+  return with_prefix(model_->chat->encode(*model_->tokenizer, messages, options));
+}
+
+// Makes the prompt, and returns how many of the oldest turns it leaves out.
+size_t Session::fit_chat(std::optional<std::string_view> text, int max_tokens) {
+  const int share = context() / kReplyShare;
+  const size_t room = context() - (max_tokens < 0 ? share : std::min(max_tokens, share));
+  for (size_t dropped = 0;; ++dropped) {
+    prompt_ = chat_prompt(dropped, text);
+    if (!generator_ || prompt_.size() <= room || dropped == conversation_.turns.size()) {
+      return dropped;
+    }
+  }
+}
+
+Engine& Session::engine() {
+  if (generator_) return generator_->engine();
+  throw Error(Code::kInvalidArgument, "a session that only tokenizes has no cache",
+              "save and restore in a session that runs the model");
+}
+
+void Session::save(const std::string& path) {
+  write_saved(path, model_->container.identity, conversation_, engine());
+}
+
+void Session::restore(const std::string& path) {
+  const MappedFile file(path);
+  Saved saved = parse_saved(file.bytes(), path, model_->container.identity, model_->manifest,
+                            engine().capacity());
+  if (saved.conversation.chat != chat()) {
+    throw Error(Code::kIncompatible,
+                cat(path, chat() ? " holds raw text, not a chat" : " holds a chat, not raw text"),
+                chat() ? "restore it in raw mode (--raw)" : "restore it without raw mode (--raw)");
+  }
+  engine().restore(saved.cached_ids, saved.cache.data());
+  conversation_ = std::move(saved.conversation);
+  if (own_system_prompt_) conversation_.system_prompt = own_system_prompt_;
+}
+
+}  // namespace qnn_llama

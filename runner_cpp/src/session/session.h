@@ -1,0 +1,52 @@
+// One conversation with one model: what the C API's handle stands for.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/program.h"
+#include "generate/generator.h"
+#include "model/model.h"
+#include "qnn_llama.h"
+#include "session/conversation.h"
+
+namespace qnn_llama {
+
+class Session {
+ public:
+  // Without a `program` the session only tokenizes.
+  Session(std::unique_ptr<const Model> model, std::shared_ptr<Program> program,
+          const qnn_llama_options& options);
+
+  const Model& model() const { return *model_; }
+  bool chat() const { return conversation_.chat; }
+  int context() const;
+
+  qnn_llama_reply generate(qnn_llama_request request);
+  void cancel() { cancelled_ = true; }
+  void reset();
+  void save(const std::string& path);
+  void restore(const std::string& path);
+
+ private:
+  std::vector<int32_t> with_prefix(std::vector<int32_t> ids) const;
+  std::vector<int32_t> raw_prompt(std::string_view text) const;
+  std::vector<int32_t> chat_prompt(size_t first_turn, std::optional<std::string_view> text) const;
+  size_t fit_chat(std::optional<std::string_view> text, int max_tokens);
+  qnn_llama_reply answer(const qnn_llama_request& request, bool continuation);
+  Engine& engine();
+
+  const std::unique_ptr<const Model> model_;
+  const std::shared_ptr<Program> program_;
+  const bool no_think_;
+  std::optional<Generator> generator_;
+  Conversation conversation_;
+  std::optional<std::string> own_system_prompt_;  // outranks that of a restored conversation
+  std::vector<int32_t> prompt_;
+  std::atomic<bool> cancelled_{false};
+};
+
+}  // namespace qnn_llama

@@ -1,0 +1,136 @@
+// Seeded mutation fuzzing, meant for the sanitizers: a damaged input must be refused with an Error,
+// or work. Checksums are bypassed, or they would stop every mutation. FUZZ_ROUNDS sets the length.
+#include <cstdlib>
+#include <random>
+
+#include "base/bytes.h"
+#include "base/xxh64.h"
+#include "check.h"
+#include "session/saved.h"
+#include "toy_model.h"
+
+using namespace qnn_llama;
+using namespace qnn_llama::toy;
+
+namespace {
+
+const Spec kSpec{{{1, 16, 15}, {4, 16, 16}, {1, 32, 32}, {8, 32, 24}}, {1, 4}};
+
+// Mostly swaps whole numbers and names, which gets past the syntax to the checks behind it.
+std::string mutate(std::string text, std::mt19937& random) {
+  constexpr char kWord[] = "abcdefghijklmnopqrstuvwxyz_0123456789";
+  static const std::vector<std::string> kValues = {"0",
+                                                   "1",
+                                                   "2",
+                                                   "3",
+                                                   "4",
+                                                   "8",
+                                                   "15",
+                                                   "17",
+                                                   "33",
+                                                   "-1",
+                                                   "255",
+                                                   "65536",
+                                                   "1048576",
+                                                   "4096",
+                                                   "0.5",
+                                                   "1e300",
+                                                   "null",
+                                                   "[]",
+                                                   "{}",
+                                                   "true",
+                                                   "ids",
+                                                   "mask",
+                                                   "k",
+                                                   "v_new",
+                                                   "hidden",
+                                                   "head:input",
+                                                   "head:output",
+                                                   "section:tokenizer",
+                                                   "rows:prefix_cache",
+                                                   "step_4_16",
+                                                   "head_4"};
+  const auto below = [&](size_t limit) { return limit ? random() % limit : 0; };
+  for (int edits = 1 + below(3); edits > 0 && !text.empty(); --edits) {
+    const size_t at = below(text.size()), kind = below(10);
+    if (kind == 0) {
+      text[at] = char(random());
+    } else if (kind == 1) {
+      text.erase(at, below(2) ? below(20) : text.npos);
+    } else if (kind == 2) {
+      text.insert(at, text.substr(below(text.size()), below(80)));
+    } else if (const size_t in = text.find_first_of(kind < 7 ? "0123456789" : kWord, at);
+               in != text.npos) {
+      const size_t start = text.find_last_not_of(kWord, in) + 1;
+      text.replace(start, text.find_first_not_of(kWord, in) - start,
+                   kValues[below(kValues.size())]);
+    }
+  }
+  return text;
+}
+
+template <typename Use>
+void fuzz(const std::string& sound, Use use) {
+  const char* setting = std::getenv("FUZZ_ROUNDS");
+  const int rounds = setting ? std::atoi(setting) : 3000;
+  std::mt19937 random(rounds);
+  use(sound);
+  int accepted = 0;
+  for (int round = 0; round < rounds; ++round) {
+    try {
+      use(mutate(sound, random));
+      ++accepted;
+    } catch (const Error&) {
+    }
+  }
+  CHECK(accepted > rounds / 200 && accepted < rounds / 2);  // both sides of the checks are reached
+}
+
+void generate(Generator& generator, const Ids& prompt) {
+  qnn_llama_request request{};
+  request.max_tokens = 40;
+  request.sampling = {1, 3, 0.9f, 0, 1.1f, 0};
+  generator.generate(prompt, request, false, std::atomic<bool>(false));
+}
+
+}  // namespace
+
+TEST(fuzz_the_manifest) {
+  const Toy toy(kSpec);
+  const Model& model = toy.session.model();
+  fuzz(kSpec.manifest(), [&](const std::string& json) {
+    const Manifest manifest = Manifest::parse(json, model.container.body);
+    Generator generator(manifest, *model.tokenizer, *toy.program, {});
+    Ids prompt = sequence(12);
+    prompt[0] = manifest.prefix_id;
+    generate(generator, prompt);
+  });
+}
+
+TEST(fuzz_saved_conversations) {
+  Spec spec = kSpec;
+  spec.chat = true;
+  Toy toy(spec);
+  toy.say("hi", 4);
+  toy.session.save(test::temporary("seed"));
+  const std::string file = test::read_file(test::temporary("seed"));
+  const size_t json_size = load<uint32_t>(file.data() + 12);
+  const Model& model = toy.session.model();
+  Generator generator(model.manifest, *model.tokenizer, *toy.program, {});
+
+  const auto use = [&](std::string content) {
+    content += bytes_of(xxh64(content));
+    const Saved saved = parse_saved(content, "x", model.container.identity, model.manifest,
+                                    generator.engine().capacity());
+    generator.engine().restore(saved.cached_ids, saved.cache.data());
+    generate(generator, saved.cached_ids);
+    generate(generator, saved.conversation.ids);
+  };
+  const std::string content = file.substr(0, file.size() - 8);
+  fuzz(content, use);
+  fuzz(content.substr(24, json_size), [&](const std::string& json) {
+    use(std::string(content)
+            .replace(24, json_size, json)
+            .replace(12, 4, bytes_of<uint32_t>(json.size())));
+  });
+}

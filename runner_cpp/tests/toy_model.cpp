@@ -1,0 +1,232 @@
+#include "toy_model.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "base/bytes.h"
+#include "base/xxh64.h"
+#include "check.h"
+#include "text/sample.h"
+
+namespace qnn_llama::toy {
+namespace {
+
+constexpr int kLogits = 272, kCount = 270, kVocab = 262, kPositions = 1024, kPage = 4096;
+constexpr uint16_t kVisible = 9, kHidden = 3;
+
+// Keys are [3, slots, 1] of 16 bits, as if transposed, and values [2, slots, 4] of 8 bits.
+constexpr int kKeys = 3, kValueHeads = 2, kValueWidth = 4, kKeyFill = 0x8000, kValueFill = 0x80;
+constexpr int kValues = kValueHeads * kValueWidth;
+
+struct Hidden {
+  uint64_t hash, id;
+};
+
+uint64_t mix(uint64_t hash, uint64_t value) {
+  return (hash ^ hash >> 29 ^ value) * 0x9E3779B97F4A7C15;
+}
+uint16_t element(int id, int position, int index) { return mix(mix(id, position), index) >> 40; }
+
+uint64_t absorb(uint64_t hash, int id, int position) {
+  for (int i = 0; i < kKeys; ++i) hash = mix(hash, element(id, position, i));
+  for (int i = 0; i < kValues; ++i) hash = mix(hash, uint8_t(element(id, position, kKeys + i)));
+  return hash;
+}
+
+// Mostly the next letter, so that guesses are often right and sometimes wrong.
+int32_t next_token(Hidden h) { return 'a' + ((h.hash >> 40) % 6 ? h.id + 2 : h.hash >> 48) % 7; }
+
+void write_logits(Hidden hidden, uint16_t* out) {
+  std::fill(out, out + kVocab, 0);
+  std::fill(out + kVocab, out + kLogits, 65535);  // padding must never win
+  for (int id = 'a'; id <= 'g'; ++id) out[id] = 30000 + mix(hidden.hash, id) % 1000;
+  out[next_token(hidden)] = 34000;
+}
+
+struct Cache {
+  uint16_t* keys;
+  uint8_t* values;
+  int slots;
+
+  uint16_t& key(int slot, int i) const { return keys[i * slots + slot]; }
+  uint8_t& value(int slot, int i) const {
+    return values[(i / kValueWidth * slots + slot) * kValueWidth + i % kValueWidth];
+  }
+  void write(int slot, int id, int position) const {
+    for (int i = 0; i < kKeys; ++i) key(slot, i) = element(id, position, i);
+    for (int i = 0; i < kValues; ++i) value(slot, i) = element(id, position, kKeys + i);
+  }
+  uint64_t absorb(uint64_t hash, int slot) const {
+    for (int i = 0; i < kKeys; ++i) hash = mix(hash, key(slot, i));
+    for (int i = 0; i < kValues; ++i) hash = mix(hash, value(slot, i));
+    return hash;
+  }
+  bool is_empty(int slot) const {
+    return key(slot, kKeys - 1) == kKeyFill && value(slot, kValues - 1) == kValueFill;
+  }
+};
+
+// Returns whether every hidden slot was empty.
+bool run_step(StepShape shape, char* const* in, char* const* out) {
+  const auto* ids = reinterpret_cast<int32_t*>(in[0]);
+  const auto* positions = reinterpret_cast<uint16_t*>(in[1]);
+  const auto* mask = reinterpret_cast<uint16_t*>(in[2]);
+  const Cache old{reinterpret_cast<uint16_t*>(in[3]), reinterpret_cast<uint8_t*>(in[4]),
+                  shape.slots};
+  const Cache added{reinterpret_cast<uint16_t*>(out[0]), reinterpret_cast<uint8_t*>(out[1]),
+                    shape.tokens};
+  bool clean = true;
+  for (int row = 0; row < shape.tokens; ++row) added.write(row, ids[row], positions[row]);
+  for (int row = 0; row < shape.tokens; ++row) {
+    uint64_t hash = 0;
+    for (int slot = 0; slot < old.slots; ++slot) {
+      *mask++ == kHidden ? clean &= old.is_empty(slot) : hash = old.absorb(hash, slot);
+    }
+    for (int slot = 0; slot < added.slots; ++slot) {
+      if (*mask++ == kVisible) hash = added.absorb(hash, slot);
+    }
+    reinterpret_cast<Hidden*>(out[2])[row] = {hash, uint64_t(ids[row])};
+  }
+  return clean;
+}
+
+struct Function final : Method {
+  void run(char* const* inputs, char* const* outputs) override { body(inputs, outputs); }
+  std::function<void(char* const*, char* const*)> body;
+};
+
+std::string step_name(StepShape step) { return cat("step_", step.tokens, "_", step.context); }
+
+std::vector<std::pair<std::string, std::string>> sections() {
+  std::vector<uint16_t> positions(kPositions), logits(kLogits), keys(kKeys);
+  std::vector<uint8_t> values(kValues);
+  std::iota(positions.begin(), positions.end(), 0);
+  Cache{keys.data(), values.data(), 1}.write(0, kPrefix, 0);
+  write_logits({absorb(0, kPrefix, 0), kPrefix}, logits.data());
+  return {{"positions", sample::raw(positions)},
+          {"prefix_cache", sample::raw(keys) + sample::raw(values)},
+          {"prefix_logits", sample::raw(logits)},
+          {"tokenizer", sample::section(sample::arrays(TokenTables::kByteLevel, {}))}};
+}
+
+}  // namespace
+
+std::string Spec::body() const {
+  std::string body;
+  for (const auto& [name, bytes] : sections()) {
+    body.resize((body.size() / kPage + 1) * kPage);  // all but the last fit a page
+    body += bytes;
+  }
+  return body;
+}
+
+std::string Spec::manifest() const {
+  std::string places;
+  size_t offset = 0;
+  for (const auto& [name, bytes] : sections()) {
+    offset += kPage;
+    places += cat(places.empty() ? "" : ",", json_quote(name), R"(:{"offset":)", offset,
+                  R"(,"size":)", bytes.size(), "}");
+  }
+  const auto step = [](StepShape step) {
+    return cat(R"({"tokens":)", step.tokens, R"(,"context":)", step.context, R"(,"slots":)",
+               step.slots, R"(,"output":"hidden","segments":[{"method":")", step_name(step),
+               R"(","inputs":["ids","rows:positions","mask","k","v","section:positions"],)",
+               R"("outputs":["k_new","v_new","hidden"]}]})");
+  };
+  const auto head = [](int n) { return cat(R"({"tokens":)", n, R"(,"method":"head_)", n, "\"}"); };
+  return cat(R"({"sections":{)", places,
+             R"(},"target":{"soc":"toy","htp":75,"qnn_version":"2.0.0","emulator":true},
+      "text":{"prefix_id":1,"vocab_size":262,"sampling":{"top_k":0},"stop_ids":[)",
+             stop_id, R"(],"chat":)", chat ? sample::kChat : "null", R"(},
+      "program":{"cache":[
+        {"name":"k","update":"k_new","outer":3,"inner":1,"bytes":2,"fill":32768},
+        {"name":"v","update":"v_new","outer":2,"inner":4,"bytes":1,"fill":128}],
+      "mask":{"visible":9,"hidden":3},
+      "logits":{"size":272,"scale":0.001,"zero_point":30000,"count":)",
+             kCount, R"(},"steps":)", json_list(steps.begin(), steps.end(), step), R"(,"heads":)",
+             json_list(heads.begin(), heads.end(), head), "}}");
+}
+
+std::string Spec::file() const {
+  const std::string json = manifest();
+  const std::string file =
+      cat(body(), json, bytes_of<uint64_t>(json.size()), bytes_of<uint64_t>(1));
+  return cat(file, bytes_of(xxh64(file)), "QNNLLM\r\n");
+}
+
+Ids reference(Ids ids, int count) {
+  const size_t start = ids.size();
+  uint64_t hash = 0;
+  for (size_t position = 0; ids.size() < start + count; ++position) {
+    hash = absorb(hash, ids[position], position);
+    if (position + 1 == ids.size()) ids.push_back(next_token({hash, uint64_t(ids.back())}));
+  }
+  return {ids.begin() + start, ids.end()};
+}
+
+ToyProgram::ToyProgram(const Spec& spec) {
+  const auto add = [&](const std::string& name, std::vector<size_t> in, std::vector<size_t> out,
+                       auto body) {
+    auto method = std::make_unique<Function>();
+    method->input_bytes = std::move(in);
+    method->output_bytes = std::move(out);
+    method->body = [body, runs = &runs_[name]](auto... buffers) { ++*runs, body(buffers...); };
+    methods_[name] = std::move(method);
+  };
+  for (const StepShape step : spec.steps) {
+    const size_t n = step.tokens, slots = step.slots;
+    add(step_name(step), {4 * n, 2 * n, 2 * n * (slots + n), 2 * kKeys * slots, kValues * slots, 8},
+        {2 * kKeys * n, kValues * n, sizeof(Hidden) * n},
+        [this, step](auto in, auto out) { saw_stale_slot |= !run_step(step, in, out); });
+  }
+  for (const size_t n : spec.heads) {
+    add(cat("head_", n), {sizeof(Hidden) * n}, {2 * kLogits * n}, [n](auto in, auto out) {
+      for (size_t row = 0; row < n; ++row) {
+        write_logits(reinterpret_cast<Hidden*>(in[0])[row],
+                     reinterpret_cast<uint16_t*>(out[0]) + row * kLogits);
+      }
+    });
+  }
+}
+
+Method& ToyProgram::method(const std::string& name) {
+  if (!methods_.count(name)) throw Error(Code::kBackend, "no method " + name);
+  return *methods_[name];
+}
+
+Toy::Toy(const Spec& spec, const qnn_llama_options& options)
+    : program(std::make_shared<ToyProgram>(spec)),
+      session(std::make_unique<Model>(test::write_file("toy.pte", spec.file()), true), program,
+              options) {
+  request.sampling = session.model().manifest.sampling;
+}
+
+Ids Toy::generate(const Ids& prompt, int max_tokens) {
+  qnn_llama_request turn = request;
+  turn.ids = prompt.data();
+  turn.id_count = prompt.size();
+  turn.max_tokens = max_tokens;
+  reply = session.generate(turn);
+  CHECK(!program->saw_stale_slot);
+  return output();
+}
+
+std::string Toy::say(const std::string& text, int max_tokens) {
+  qnn_llama_request turn = request;
+  turn.text = text.data();
+  turn.text_size = text.size();
+  turn.max_tokens = max_tokens;
+  reply = session.generate(turn);
+  CHECK(!program->saw_stale_slot);
+  return reply.text;
+}
+
+Ids sequence(int size, int seed) {
+  Ids ids = {kPrefix};
+  while (int(ids.size()) < size) ids.push_back('a' + (mix(mix(seed, 1), ids.size()) >> 40) % 26);
+  return ids;
+}
+
+}  // namespace qnn_llama::toy
