@@ -50,8 +50,12 @@ def export(
         job = plan_job(recipe, choose_target(soc, emulator), path, [Path(f) for f in calibration])
         with noise.logged():
             from llm.pipeline.export import build, open_model, simulate
+            from llm.quality.check import measure, require_passed
         simulation = simulate(open_model(job))
-        build(simulation, job.target, job.plan, job.output)
+        accuracy = measure(simulation) if check else None
+        build(simulation, job.target, job.plan, job.output, accuracy)
+    if accuracy:
+        require_passed(accuracy, job.output)
     return job.output
 
 

@@ -1,0 +1,166 @@
+"""Compares a .pte with its float model: SQNR, KL, top-1 agreement, perplexity and generated text.
+
+Exits with 3 if a threshold is missed.
+"""
+
+import argparse
+import json
+import math
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import TypeVar
+
+from llm import cli, console, files, noise
+from llm.artifact.container import read_manifest
+from llm.errors import UserError
+from llm.pipeline import cache
+from llm.quality.gate import Gate
+from llm.quality.options import DECODE_TOKENS, GENERATE, TOKENS, Options
+
+T = TypeVar("T", Options, Gate)
+
+_MISSED = 3
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else cli.positive(text)
+
+
+def _number(text: str) -> float:
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"'{text}' is not a number")
+
+
+def _share(text: str) -> float:
+    value = _number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 <= value <= 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is no share: write 0.95 or 95%")
+    return value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = cli.parser("eval", __doc__, "smollm2-135m.pte --report report.html")
+    add = parser.add_argument
+    add("model", type=Path, metavar="X.pte")
+    add(
+        "--backend",
+        choices=TOKENS,
+        default="sim",
+        help="the simulation (default, fast), the HTP emulator (slow), or an attached device",
+    )
+    add("--device", help="with several attached, the one to use")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--layers", action="store_true", help="find the tensors where the error arises")
+    add("--report", type=Path, metavar="X.html", help="write it all as one page")
+
+    add = parser.add_argument_group("text").add_argument
+    add(
+        "--text",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="default: the kit's held-out text",
+    )
+    add(
+        "--tokens",
+        type=cli.positive,
+        metavar="N",
+        help=f"default: all, {TOKENS['htp']} on the emulator, {TOKENS['device']} on a device",
+    )
+    add("--window", type=cli.positive, metavar="N", help="tokens in a sequence; default: 512")
+    add(
+        "--decode-tokens",
+        type=_count,
+        metavar="N",
+        help=f"also fed through the decode graph; default: {DECODE_TOKENS['htp']} on the emulator, "
+        f"{DECODE_TOKENS['device']} on a device",
+    )
+    add(
+        "--generate",
+        type=_count,
+        metavar="N",
+        help=f"tokens of a reply; default: {GENERATE['sim']}, and none with --text or on the "
+        "emulator unless --prompt or --report asks for replies",
+    )
+    add(
+        "--prompt",
+        dest="prompts",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="to generate from; may be repeated",
+    )
+
+    add = parser.add_argument_group("thresholds").add_argument
+    add("--min-sqnr", type=_number, metavar="DB")
+    add("--max-kl", type=_number, metavar="NATS")
+    add("--min-top1", type=_share, metavar="SHARE", help="as in 0.95")
+    add("--max-ppl-ratio", type=_number, metavar="R", help="of the perplexity to float's")
+    add("--min-agreement", type=_number, metavar="DB", help="of each graph with the simulation")
+    add("--strict", action="store_true", help="the verdict must be 'sound'")
+
+    add = parser.add_argument_group("if the export's inputs have moved").add_argument
+    add("--checkpoint", metavar="PATH")
+    add("--calibration", type=Path, nargs="+", default=(), metavar="FILE")
+    return parser
+
+
+def _arguments() -> argparse.Namespace:
+    parser = _parser()
+    args = parser.parse_args()
+    if args.device and args.backend != "device":
+        parser.error("--device needs --backend device")
+    if args.backend == "sim" and (args.decode_tokens or args.min_agreement is not None):
+        parser.error("--decode-tokens and --min-agreement need --backend htp or device")
+    if args.generate is None:
+        wanted = args.prompts or args.report or not (args.text or args.backend == "htp")
+        args.generate = GENERATE[args.backend] if wanted else 0
+    args.layers |= args.report is not None
+    return args
+
+
+def _filled(kind: type[T], args: argparse.Namespace) -> T:
+    return kind(**{field.name: getattr(args, field.name) for field in fields(kind)})
+
+
+def _require_writable(report: Path) -> None:
+    if report.is_dir() or (report.exists() and report.suffix.lower() not in (".html", ".htm")):
+        raise UserError(f"{report} exists and is no .html file", "choose another name for --report")
+    report.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(report.parent, os.W_OK):
+        raise UserError(f"cannot write to {report.parent}", "choose another place for --report")
+
+
+def main() -> int:
+    args = _arguments()
+    manifest = read_manifest(args.model, verify=True)
+    if missing := [path for path in (*args.text, *args.calibration) if not path.exists()]:
+        raise UserError(f"there is no file {missing[0]}", "check the path")
+    if args.report:
+        _require_writable(args.report)
+    with cache.in_use():
+        with noise.logged():
+            from llm.quality.evaluate import evaluate
+            from llm.quality.report import render
+            from llm.quality.summary import summary
+        result = evaluate(args.model, manifest, _filled(Options, args))
+    result["missed"] = _filled(Gate, args).misses(result)
+    if args.report:
+        with files.whole(args.report) as partial:
+            partial.write_text(render(result), encoding="utf-8", errors="replace")
+        console.say(f"wrote      {args.report}")
+    print(json.dumps(result) if args.json else summary(result), flush=True)
+    for miss in result["missed"]:
+        console.say(f"missed {miss}")
+    return _MISSED if result["missed"] else 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

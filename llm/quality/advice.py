@@ -1,0 +1,53 @@
+"""From the worst tensors to the setting that would mend them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from llm.pipeline.model import Model
+from llm.quality.layers import TensorError, worst
+from llm.quant.scheme import HEAD
+
+_NAMED = 5
+_CLIPPED = 1e-3  # rounding alone explains the error of a tensor with a smaller share
+
+
+def culprits(errors: Sequence[TensorError]) -> list[str]:
+    return [
+        f"{e.name}: {e.alone_db:.1f} dB in {e.bits} bits, {e.clipped:.2%} clipped"
+        for e in worst(errors, _NAMED)
+    ]
+
+
+def remedies(model: Model, errors: Sequence[TensorError]) -> list[str]:
+    """For the worst tensor first."""
+    settings = model.settings
+    changes: dict[str, list[str]] = {}  # what to do -> the recipe's lines, if any
+    for error in worst(errors, _NAMED):
+        action, lines = _remedy(model, error)
+        changes.setdefault(action, []).extend(lines)
+    advice = [f"{action} {', '.join(lines)}".strip() for action, lines in changes.items()]
+    off = [name for name, on in asdict(settings.methods).items() if on is False]
+    off = [name for name in off if name != "gptq" or settings.scheme == "16a4w"]
+    if off and settings.block == "standard":
+        advice.append(f"under [methods] in the recipe, switch on {', '.join(off)}")
+    return advice
+
+
+def _remedy(model: Model, error: TensorError) -> tuple[str, list[str]]:
+    scheme = model.settings.scheme
+    if error.kind == "weight":
+        if error.bits == 16:
+            return "check the checkpoint: even 16 bits do not hold its weights", []
+        line = f'"{error.name.removesuffix(".weight")}" = "int{2 * error.bits}"'
+        return f"under [weights.{scheme}] in the recipe, set", [line]
+    if error.clipped > _CLIPPED or error.bits == 16:
+        return "give --calibration text like that which the model will meet, and enough of it", []
+    if error.layer is None:
+        layers = [HEAD]
+    else:
+        graph = model.block
+        inputs = (node for node in graph.of("linear_input") if node.name == error.tensor)
+        layers = [f"layers.{error.layer}.{u.name}" for node in inputs for u in graph.users[node]]
+    if not layers:
+        return "use --kv-bits 16, on a SoC with HTP V73 or newer", []
+    return f"under [inputs.{scheme}] in the recipe, set", [f'"{name}" = 16' for name in layers]

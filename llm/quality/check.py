@@ -1,0 +1,45 @@
+"""The check that ends an export: the simulation against float, on held-out text."""
+
+from pathlib import Path
+
+from llm import console
+from llm.artifact.container import Manifest
+from llm.errors import UserError
+from llm.pipeline.simulation import Simulation
+from llm.quality import advice
+from llm.quality.compare import compare
+from llm.quality.layers import tensor_errors
+from llm.quality.metrics import Figures
+from llm.quality.reference import Reference
+from llm.quality.summary import one_line
+from llm.quality.text import read_windows, window_length
+from llm.quality.verdict import max_kl
+
+_TOKENS = 1024
+
+
+def measure(simulation: Simulation) -> Manifest:
+    """The manifest's `accuracy`. Only a failure costs the search for its cause."""
+    model = simulation.quantized.model
+    windows = read_windows(model, (), window_length(model), _TOKENS)
+    result = compare(Reference(model), simulation, windows, stage="check")
+    limit = max_kl(model.settings)
+    accuracy = {key: result[key] for key in (*Figures.__annotations__, "files")}
+    accuracy |= {"max_kl": limit, "passed": result["kl"] <= limit}
+    console.say(f"accuracy   {one_line(accuracy)} of held-out text, simulated")
+    if not accuracy["passed"]:
+        errors = tensor_errors(simulation, windows)
+        accuracy |= {"worst": advice.culprits(errors), "advice": advice.remedies(model, errors)}
+    return accuracy
+
+
+def require_passed(accuracy: Manifest, path: Path) -> None:
+    if accuracy["passed"]:
+        return
+    raise UserError(
+        f"{path} was written, but fails the accuracy check: its KL from float is "
+        f"{accuracy['kl']:.3g}, and a sound build of this scheme stays under "
+        f"{accuracy['max_kl']:g}. The worst tensors:\n    " + "\n    ".join(accuracy["worst"]),
+        "\n   or: ".join([*accuracy["advice"], "skip the check with --no-check"])
+        + f"\n  see: python -m llm.eval {path} --layers",
+    )

@@ -1,0 +1,28 @@
+"""What an evaluation is asked to do. Importing this does not import torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+# The emulator takes a minute for a chunk of a small model, and seconds for a decoded token.
+# A device is quick, but sends back half a megabyte of logits for each token.
+TOKENS = {"sim": None, "htp": 128, "device": 1024}
+DECODE_TOKENS = {"sim": 0, "htp": 4, "device": 64}
+GENERATE = {"sim": 32, "htp": 8, "device": 32}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `llm.eval` by the same names. `None` stands for the backend's default."""
+
+    backend: str = "sim"
+    device: str | None = None
+    text: Sequence[Path] = ()
+    tokens: int | None = None
+    window: int | None = None
+    decode_tokens: int | None = None
+    generate: int = 0
+    prompts: Sequence[str] = ()
+    layers: bool = False
+    checkpoint: str | None = None
+    calibration: Sequence[Path] = ()

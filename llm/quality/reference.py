@@ -1,0 +1,101 @@
+"""The float32 model that everything is compared with, run one layer at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModel, DynamicCache, PreTrainedModel
+
+from llm.errors import UserError
+from llm.model import gemm
+from llm.model.block import load_block
+from llm.model.walk import empty_cache, run_block
+from llm.pipeline.model import Model
+
+
+class Reference:
+    """Has the methods of `Simulation`. Its layers are those of `transformers`.
+
+    A block of the user's own has no counterpart there, and is its own reference, in float.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        own = model.settings.block != "standard"
+        self._layers = _OwnLayers(model) if own else _TransformersLayers(model)
+
+    def start(self) -> list[Any]:
+        """An empty cache, which gets the prefix with its first tokens."""
+        return []
+
+    @torch.no_grad()
+    def hidden(
+        self, sequences: Sequence[Sequence[int]], caches: Sequence[list[Any]] | None = None
+    ) -> list[Tensor]:
+        """The head's input for each sequence. It follows the prefix, or its cache, which grows."""
+        model = self._model
+        fed = [
+            list(ids) if caches and caches[i] else [model.prefix_id, *ids]
+            for i, ids in enumerate(sequences)
+        ]
+        ids = torch.tensor([token for sequence in fed for token in sequence])
+        streams = list(look_up(model.checkpoint.embedding, ids).split([*map(len, fed)]))
+        for layer in range(model.config.layers):
+            weights = model.checkpoint.layer(layer)
+            for i, x in enumerate(streams):
+                cache = caches[i] if caches else []
+                past = cache[layer] if layer < len(cache) else None
+                streams[i], grown = self._layers.run(weights, x, past)
+                cache[layer : layer + 1] = [grown]
+        if not all(x.isfinite().all() for x in streams):
+            raise UserError(
+                "the float model gives NaN or infinity on this text",
+                "check that the checkpoint works in transformers",
+            )
+        return [x[-len(ids) :] for x, ids in zip(streams, sequences, strict=True)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        model, gain = self._model, self._model.checkpoint.final_norm()
+        normed = torch.rms_norm(hidden, gain.shape, gain, model.config.norm_eps)
+        parts = (model.checkpoint.head(rows) for rows in model.vocabulary_parts())
+        return torch.cat([gemm.exact(normed, weight) for weight in parts], dim=-1)
+
+
+def look_up(read: Callable[[slice], Tensor], ids: Tensor) -> Tensor:
+    """Rows of an embedding that is too large to `read` whole."""
+    rows = {token: read(slice(token, token + 1)) for token in set(ids.tolist())}
+    return torch.cat([rows[token] for token in ids.tolist()])
+
+
+class _TransformersLayers:
+    def __init__(self, model: Model) -> None:
+        config = model.config.to_transformers()
+        with torch.device("meta"):
+            shell: PreTrainedModel = AutoModel.from_config(config, attn_implementation="sdpa")
+        self._layer = shell.get_submodule(
+            "layers.0"
+        )  # all are alike, and each call brings its weights
+        self._rope = type(shell.rotary_emb)(config)
+
+    def run(self, weights: dict[str, Tensor], x: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        cache = DynamicCache() if cache is None else cache
+        past = cache.get_seq_length()
+        positions = torch.arange(past + len(x))
+        arguments = {
+            "attention_mask": (positions <= positions[past:, None])[None, None],
+            "position_embeddings": self._rope(x, positions[None, past:]),
+            "cache": cache,
+        }
+        y = torch.func.functional_call(self._layer, weights, (x[None],), arguments, strict=True)
+        return y[0], cache
+
+
+class _OwnLayers:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def run(self, weights: dict[str, Tensor], x: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        config = self._model.config
+        weights = load_block(weights, config)
+        return run_block(self._model.block, config, weights, x, cache or empty_cache(config))

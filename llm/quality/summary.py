@@ -1,0 +1,128 @@
+"""An evaluation as text for a terminal."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from llm.quality.verdict import headline
+
+Result = Mapping[str, Any]
+
+BACKENDS = {"float": "float", "sim": "simulation", "htp": "HTP"}
+FILE_COLUMNS = ("text", "tokens", "SQNR dB", "KL", "top-1", "perplexity", "in float")
+PAIR_COLUMNS = ("pair", *FILE_COLUMNS[1:5])
+TENSOR_COLUMNS = ("tensor", "bits", "alone dB", "accumulated dB", "clipped")
+_WORST = 10
+
+
+def one_line(figures: Result) -> str:
+    tokens, sqnr, kl, top1, ppl, ppl_float = cells(figures)
+    return (
+        f"SQNR {sqnr} dB, KL {kl}, top-1 {top1}, perplexity {ppl} (float {ppl_float}), "
+        f"on {tokens} tokens"
+    )
+
+
+def cells(figures: Result) -> list[str]:
+    """The figures under `FILE_COLUMNS`."""
+    return [
+        f"{figures['tokens']:,}",
+        f"{figures['sqnr_db']:.1f}",
+        f"{figures['kl']:#.3g}",
+        f"{figures['top1']:.1%}",
+        *("-" if figures[key] is None else f"{figures[key]:#.5g}" for key in ("ppl", "ppl_float")),
+    ]
+
+
+def pair_rows(result: Result) -> list[list[str]]:
+    """Each pair of backends, for each kind of graph."""
+    rows = []
+    for graph, pairs in result["graphs"].items():
+        for pair, figures in pairs.items():
+            name = " / ".join(BACKENDS[backend] for backend in pair.split("_"))
+            rows.append([f"{graph}: {name}" if len(pairs) > 1 else name, *cells(figures)[:4]])
+    return rows
+
+
+def file_rows(result: Result) -> list[list[str]]:
+    files = result["files"] if len(result["files"]) > 1 else {}
+    return [[name, *cells(figures)] for name, figures in files.items()]
+
+
+def worst_rows(result: Result) -> list[list[str]]:
+    return [
+        [
+            e["name"],
+            str(e["bits"]),
+            f"{e['alone_db']:.1f}",
+            f"{e['accumulated_db']:.1f}",
+            f"{e['clipped']:.3%}",
+        ]
+        for e in result["layers"][:_WORST]
+    ]
+
+
+def reply_notes(reply: Result) -> str:
+    notes = [f"{len(reply['ids'])} tokens", "stops" if reply["stopped"] else "cut off"]
+    notes.append(f"{reply['repetition']:.0%} repeated")
+    for other, shared in reply["diverges"].items():
+        name = BACKENDS[other]
+        notes.append(
+            f"same as {name}" if shared is None else f"leaves {name} at token {shared + 1}"
+        )
+    return ", ".join(notes)
+
+
+def summary(result: Result) -> str:
+    return "\n\n".join("\n".join(lines) for lines in _paragraphs(result))
+
+
+def _paragraphs(result: Result) -> Iterator[list[str]]:
+    yield [result["title"], one_line(result)]
+    if result["backend"] != "sim":
+        yield _table(PAIR_COLUMNS, pair_rows(result))
+    if rows := file_rows(result):
+        yield _table(FILE_COLUMNS, rows)
+    for turn in result["generation"]:
+        lines = [f"> {_quoted(turn['prompt'])}"]
+        for backend, reply in turn["replies"].items():
+            lines += [
+                f"  {BACKENDS[backend]} ({reply_notes(reply)})",
+                f"    {_quoted(reply['text'])}",
+            ]
+        yield lines
+    if result["layers"]:
+        yield _table(TENSOR_COLUMNS, worst_rows(result))
+        yield _table(["layer", "worst tensor", "alone dB", "output dB"], _layer_rows(result))
+    verdict = result["verdict"]
+    yield [
+        f"verdict: {headline(verdict)}",
+        *(f"  {finding}" for finding in verdict["findings"]),
+        *(f"  warning: {warning}" for warning in verdict["warnings"]),
+        *(f"  fix: {advice}" for advice in verdict["advice"]),
+    ]
+
+
+def _layer_rows(result: Result) -> Iterator[list[str]]:
+    blocks = sorted(
+        (e for e in result["layers"] if e["layer"] is not None), key=lambda e: e["order"]
+    )
+    for layer, group in itertools.groupby(blocks, lambda e: e["layer"]):
+        errors = list(group)
+        worst = min(errors, key=lambda e: e["alone_db"])
+        output = errors[-1]["accumulated_db"]
+        yield [str(layer), worst["tensor"], f"{worst['alone_db']:.1f}", f"{output:.1f}"]
+
+
+def _quoted(text: str) -> str:
+    """On one line, and with no control character that a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _table(header: Sequence[str], rows: Iterable[list[str]]) -> list[str]:
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return [
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])
+        for line in lines
+    ]

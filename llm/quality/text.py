@@ -1,0 +1,107 @@
+"""The text to evaluate on, as windows of ids that each follow the prefix."""
+
+import itertools
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from llm import corpus
+from llm.corpus import rendering
+from llm.errors import UserError
+from llm.pipeline.model import Model
+
+_WINDOW = 512
+_SHORTEST_SHARE = 128  # of a file: a shorter window costs HTP a whole chunk all the same
+_OVERLAP = 2048  # characters; a cut changes no token that is further away than a word is long
+_RECORDS = (".json", ".jsonl", ".ndjson")
+
+
+@dataclass(frozen=True)
+class Window:
+    file: str
+    ids: Sequence[int]
+
+
+def window_length(model: Model, wanted: int | None = None) -> int:
+    longest = max(model.settings.context) - 1  # the prefix takes a position
+    if wanted and wanted > longest:
+        raise UserError(
+            f"a window of {wanted} tokens and the prefix do not fit a context of {longest + 1}",
+            f"use --window {longest} or less",
+        )
+    return wanted or min(_WINDOW, longest)
+
+
+def read_windows(
+    model: Model, files: Sequence[Path], length: int, tokens: int | None
+) -> list[Window]:
+    """From the start of each file, or of the held-out ones: `tokens` in all, else everything."""
+    paths = list(dict.fromkeys(files)) or corpus.held_out_files()
+    windows = []
+    for path in paths:
+        own = list(_first(_windows(model, path, str(path) if files else path.stem, length), tokens))
+        if not own:
+            raise UserError(f"{path} holds no text")
+        windows += own
+    return share_out(windows, tokens) if tokens else windows
+
+
+def share_out(windows: Sequence[Window], tokens: int) -> list[Window]:
+    """At most `tokens` of the windows, in like shares from the start of each file."""
+    files = [list(own) for _, own in itertools.groupby(windows, lambda window: window.file)]
+    sizes = [sum(len(window.ids) for window in own) for own in files]
+    shares, left = [0] * len(files), min(tokens, sum(sizes))
+    turn = max(_SHORTEST_SHARE, -(-tokens // len(files)))
+    while left:
+        for i, size in enumerate(sizes):
+            more = min(turn, size - shares[i], left)
+            shares[i] += more
+            left -= more
+    return [w for own, share in zip(files, shares, strict=True) for w in _first(own, share)]
+
+
+def _first(windows: Iterable[Window], tokens: int | None) -> Iterator[Window]:
+    for window in windows:
+        if tokens is not None and tokens <= len(window.ids):
+            if tokens:
+                yield Window(window.file, window.ids[:tokens])
+            return
+        yield window
+        tokens = tokens and tokens - len(window.ids)
+
+
+def _windows(model: Model, path: Path, name: str, length: int) -> Iterator[Window]:
+    tokenizer, prefix = model.checkpoint.tokenizer(), model.prefix_id
+    documents: Iterable[Iterable[int]]
+    if path.suffix.lower() in _RECORDS:
+        documents = (rendering.encode(d, tokenizer, prefix) for d in corpus.read_documents([path]))
+    else:
+        documents = [encode_stream(corpus.read_text(path), tokenizer)]
+    for document in map(iter, documents):
+        while True:
+            rest = itertools.dropwhile(lambda token: token == prefix, document)  # never twice
+            if not (ids := array("i", itertools.islice(rest, length))):
+                break
+            yield Window(name, ids)
+
+
+def encode_stream(pieces: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[int]:
+    """The ids of the joined pieces. Each is encoded with some text of both its neighbours."""
+
+    def starting_within(text: str, start: int, stop: int) -> Iterator[int]:
+        encoded = tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        return (token for token, (at, _) in pairs if start <= at < stop)
+
+    text, done = "", 0
+    for piece in pieces:
+        text += piece
+        if len(text) > 3 * _OVERLAP:
+            yield from starting_within(text, done, len(text) - _OVERLAP)
+            text, done = text[-2 * _OVERLAP :], _OVERLAP
+    yield from starting_within(text, done, len(text) + 1)

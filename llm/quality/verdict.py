@@ -1,0 +1,77 @@
+"""Whether a build is sound, and if not, whether quantization or lowering is at fault."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from llm.pipeline.settings import Settings
+from llm.quality.metrics import Figures
+
+# Several times the KL of a sound build, since models differ that much. A ruined one has 2 or more.
+_MAX_KL = {"16a16w": 0.02, "16a8w": 0.05, "8a8w": 0.2, "16a4w": 0.5}
+_NARROW_CACHE_KL = 0.1
+_PER_CHANNEL_INT4_KL = 0.4
+
+# HTP agrees with the simulation to 45 dB or more, unless 8-bit tensors blow up the smallest
+# difference in rounding. Then the two part, but stay equally far from float.
+_AGREEMENT_DB = 35.0
+_LOWERING_LOSS_DB = 3.0
+
+_LOOP = 0.4  # more repetition than in the float model's reply
+
+
+def max_kl(settings: Settings) -> float:
+    """The scheme's floor: a simulation further from float than this is broken."""
+    limit = _MAX_KL[settings.scheme]
+    if settings.kv_bits == 8:
+        limit += _NARROW_CACHE_KL
+    if settings.scheme == "16a4w" and "int4" in settings.weights.values():
+        limit += _PER_CHANNEL_INT4_KL
+    return round(limit, 3)
+
+
+def judge(
+    settings: Settings,
+    graphs: Mapping[str, Mapping[str, Figures]],
+    generation: Sequence[Mapping[str, Any]],
+) -> dict[str, Any]:
+    kl, limit = graphs["prefill"]["float_sim"]["kl"], max_kl(settings)
+    faults = [] if kl <= limit else ["quantization"]
+    findings = [
+        f"the simulation's KL from float is {kl:.3g}, {'above' if faults else 'within'} "
+        f"the limit of {limit:g} for this {settings.scheme} build"
+    ]
+    for graph, pairs in graphs.items():
+        if "sim_htp" not in pairs:
+            continue
+        agreement = pairs["sim_htp"]["sqnr_db"]
+        loss = pairs["float_sim"]["sqnr_db"] - pairs["float_htp"]["sqnr_db"]
+        if agreement < _AGREEMENT_DB and loss > _LOWERING_LOSS_DB:
+            faults.append("lowering")
+            findings.append(
+                f"the {graph} graph does not compute what the simulation does: they agree to "
+                f"{agreement:.1f} dB, and HTP is {loss:.1f} dB further from float"
+            )
+        else:
+            findings.append(f"the {graph} graph follows the simulation, to {agreement:.1f} dB")
+    return {
+        "faults": list(dict.fromkeys(faults)),
+        "max_kl": limit,
+        "findings": findings,
+        "warnings": list(_symptoms(generation)),
+    }
+
+
+def headline(verdict: Mapping[str, Any]) -> str:
+    return " and ".join(f"{fault} fault" for fault in verdict["faults"]) or "sound"
+
+
+def _symptoms(generation: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Only warnings: after a near-tie, even a sound model goes its own way."""
+    for number, turn in enumerate(generation, 1):
+        ideal = turn["replies"]["float"]
+        for backend, reply in turn["replies"].items():
+            much_longer = len(reply["ids"]) > 2 * len(ideal["ids"])
+            if reply["repetition"] > ideal["repetition"] + _LOOP:
+                yield f"reply {number} loops in {backend}, and not in float"
+            elif ideal["stopped"] and not reply["stopped"] and much_longer:
+                yield f"reply {number} runs on in {backend}, and stops in float"
