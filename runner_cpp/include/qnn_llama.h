@@ -62,7 +62,7 @@ typedef struct {
   qnn_llama_sampling sampling;
   const char* const* stop_strings; /* the reply ends before the first of these */
   size_t stop_string_count;
-  qnn_llama_text_callback on_text;     /* each piece of the reply: whole characters, and no NUL */
+  qnn_llama_text_callback on_text;     /* each piece of the reply: whole characters, unterminated */
   qnn_llama_logits_callback on_logits; /* the logits after each prompt token but the prefix */
   void* user;
 } qnn_llama_request;

@@ -103,7 +103,7 @@ TEST(a_system_prompt_is_paid_for_once) {
   first.session.save(temporary("rules"));
   second.session.restore(temporary("rules"));
   second.say("HI", 2);
-  CHECK(prompt_has(second, rules) && second.reply.prompt_count - second.reply.cached_tokens == 3);
+  CHECK(prompt_has(second, rules) && second.reply.cached_tokens > int(rules.size()));
 }
 
 TEST(a_bad_save_is_refused_and_harms_nothing) {

@@ -29,6 +29,11 @@ struct ClosedPipe {};
 std::atomic<qnn_llama_session*> running{nullptr};
 std::atomic<bool> interrupted{false};
 
+struct Running {
+  explicit Running(qnn_llama_session* session) { running = session; }
+  ~Running() { running = nullptr; }
+};
+
 // The first Ctrl-C ends the turn after its step, which keeps the reply and the saved conversation.
 // Outside a turn, or the second time, there is nothing to wait for.
 void on_interrupt(int) {
@@ -106,23 +111,25 @@ class Command {
     ++turns_;
     if (!flags_.dump_logits.empty()) logits_.emplace(flags_.dump_logits, info_.logit_count);
     const qnn_llama_request request = make_request(prompt);
+    const Running guard(session_.get());
     qnn_llama_reply reply;
-    running = session_.get();
-    const qnn_llama_status status = qnn_llama_generate(session_.get(), &request, &reply);
-    running = nullptr;
-    check(status);
+    check(qnn_llama_generate(session_.get(), &request, &reply));
     if (flags_.options.tokenize_only) {
       return print(cat("{\"prompt_ids\":", json_ids(reply.prompt_ids, reply.prompt_count), "}\n"));
     }
-
-    if (!flags_.save.empty()) check(qnn_llama_save(session_.get(), flags_.save.c_str()));
-    if (callback_failure_) std::rethrow_exception(callback_failure_);
-    const bool whole = reply.stop_reason != QNN_LLAMA_STOP_CANCELLED || reply.output_count > 0;
-    if (logits_ && whole) logits_->commit();
-    if (prompt) {
-      print(flags_.json ? turn_json(reply, load_ms_, request.sampling.seed) : "\n");
-      write_output({reply.text, reply.text_size});
+    // Neither a closed pipe nor a full disk may cost the user the other results.
+    if (!flags_.save.empty()) {
+      attempt([&] { check(qnn_llama_save(session_.get(), flags_.save.c_str())); });
     }
+    const bool read_prompt =
+        reply.stop_reason != QNN_LLAMA_STOP_CANCELLED || reply.output_count > 0;
+    if (logits_ && read_prompt) attempt([&] { logits_->commit(); });
+    if (prompt) {
+      attempt([&] { write_output({reply.text, reply.text_size}); });
+      attempt(
+          [&] { print(flags_.json ? turn_json(reply, load_ms_, request.sampling.seed) : "\n"); });
+    }
+    if (failure_) std::rethrow_exception(failure_);
     std::cerr << turn_summary(reply, info_);
   }
 
@@ -141,27 +148,28 @@ class Command {
     request.user = this;
     request.on_text = [](void* user, const char* text, size_t size) {
       auto& self = *static_cast<Command*>(user);
-      return self.callback([&] {
+      return self.attempt([&] {
         if (!self.flags_.json) print({text, size});
       });
     };
     if (!logits_) return request;
     request.on_logits = [](void* user, const float* logits, size_t) {
       auto& self = *static_cast<Command*>(user);
-      return self.callback([&] { self.logits_->add_row(logits); });
+      return self.attempt([&] { self.logits_->add_row(logits); });
     };
     return request;
   }
 
-  // An exception must not cross the C API: it cancels the turn, and is thrown again after it.
+  // Keeps the first failure for the end of the turn, and says whether to cancel. So no exception
+  // crosses the C API.
   template <typename Action>
-  int callback(Action action) {
+  int attempt(Action action) {
     try {
       action();
     } catch (...) {
-      callback_failure_ = std::current_exception();
+      if (!failure_) failure_ = std::current_exception();
     }
-    return callback_failure_ || interrupted;
+    return failure_ || interrupted;
   }
 
   void write_output(std::string_view reply) {
@@ -180,7 +188,7 @@ class Command {
   int turns_ = 0;
   std::optional<NpyWriter> logits_;
   std::string replies_;
-  std::exception_ptr callback_failure_;
+  std::exception_ptr failure_;
 };
 
 int run(int argc, const char* const* argv) {

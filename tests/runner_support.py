@@ -1,0 +1,57 @@
+"""What the runner's tests share."""
+
+import json
+import subprocess
+
+import numpy as np
+
+from llm.artifact.container import read_manifest, read_section, write_container
+from llm.native import runner_path
+
+
+def command(model, *arguments):
+    return [runner_path(), "--model", model, *map(str, arguments)]
+
+
+def run(model, *arguments, stdin="", status=0, **options):
+    done = subprocess.run(
+        command(model, *arguments), input=stdin, capture_output=True, encoding="utf-8", **options
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def turns(model, *arguments, **options):
+    lines = run(model, "--json", *arguments, **options).stdout.split("\n")
+    return [json.loads(line) for line in lines if line]
+
+
+def refusal(model, *arguments, status=1, **options):
+    """The message of a run that must fail, with a cause and a fix and nothing on stdout."""
+    done = run(model, *arguments, status=status, **options)
+    assert not done.stdout and "error: " in done.stderr and "\n  fix: " in done.stderr
+    return done.stderr
+
+
+def ids_file(folder, ids):
+    (folder / "ids.txt").write_text(" ".join(map(str, ids)))
+    return folder / "ids.txt"
+
+
+def sqnr(reference, logits):
+    return 10 * np.log10((reference**2).sum() / max(((reference - logits) ** 2).sum(), 1e-30))
+
+
+def rewritten(source, path, **changes):
+    """A sound copy of a .pte, with some keys of the manifest's parts changed."""
+    manifest = read_manifest(source)
+    sections = {name: read_section(source, name) for name in manifest["sections"]}
+    for part, values in changes.items():
+        manifest[part].update(values)
+    write_container(path, lambda file: file.write(program_bytes(source)), sections, manifest)
+    return path
+
+
+def program_bytes(path):
+    end = min(place["offset"] for place in read_manifest(path)["sections"].values())
+    return path.read_bytes()[:end]
