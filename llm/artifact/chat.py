@@ -5,12 +5,12 @@ awkward messages picks the rules by which it rewrites them; and the result must 
 `apply_chat_template` on many other conversations.
 """
 
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import date
-from itertools import product
+from itertools import product, zip_longest
 from typing import Any
 
 import jinja2
@@ -128,6 +128,14 @@ class _Template:
         except Exception as error:  # a template is a program, and can fail in any way
             raise _RefusedError(f"it fails on {_describe(messages)}: {error}") from None
 
+    def render_each(
+        self, conversations: Iterable[list[Message]], prompt: bool
+    ) -> Iterator[tuple[list[Message], str]]:
+        """Passes over those that it refuses, such as an empty message: they have no right text."""
+        for messages in conversations:
+            with suppress(_RefusedError):
+                yield messages, self.render(messages, prompt)
+
     def fixed_texts(self, messages: Sequence[Message], prompt: bool, *marks: str) -> list[str]:
         """The strftime patterns around `marks`, which default to the texts of the messages."""
         rest = self.render(messages, prompt, _KEEP_DIRECTIVES)
@@ -180,10 +188,8 @@ def _derive(template: _Template) -> Layout:
     endings += [(prompt, "ua", system + "uaua") for prompt in (False, True)]
     endings += [(prompt, "s", "s") for prompt in (False, True) if system]
     for prompt, *shapes in endings:
-        try:
+        with suppress(_MismatchError):
             layout = _extend(layout, template, prompt, *shapes)
-        except _MismatchError:
-            continue
     return layout
 
 
@@ -197,13 +203,14 @@ def _extend(known: Layout, template: _Template, prompt: bool, *shapes: str) -> L
     layout.turns.update({name: Turn(befores[i]) for i, name in new.items()})
 
     if shapes[0] == "su":
-        with_empty = template.render([("system", ""), messages[1]], prompt)
-        layout.skip_empty_system = with_empty == template.render(messages[1:], prompt)
+        for _, text in template.render_each([_with_text(messages, 0, "")], prompt):
+            layout.skip_empty_system = text == template.render(messages[1:], prompt)
     for index in new:
         _choose_rules(layout, template, messages, index, prompt)
     for shape in shapes:
-        for probe in _probes(shape, template):
-            _verify(layout, template, probe, prompt)
+        for probe, expected in template.render_each(_probes(shape, template), prompt):
+            if not template.agrees(layout, probe, prompt, expected):
+                raise _difference(probe, expected, layout.render(probe, prompt, date.today()))
     return layout
 
 
@@ -217,7 +224,7 @@ def _choose_rules(
     name = turn_name(messages, index)
     plain = layout.turns[name]
     probes = [_with_text(messages, index, text) for text in _AWKWARD_TEXTS]
-    expected = [(probe, template.render(probe, prompt)) for probe in probes]
+    expected = list(template.render_each(probes, prompt))
     for base in [plain, *_reasoning_turns(plain, template, messages, index, prompt)]:
         for strip_before, left, right in product((False, True), _STRIPS, _STRIPS):
             turn = replace(base, strip_left=left, strip_right=right, strip_before=strip_before)
@@ -258,15 +265,13 @@ def _probes(shape: str, template: _Template) -> Iterator[list[Message]]:
         yield [(role, text) for role, _ in messages]
 
 
-def _verify(layout: Layout, template: _Template, messages: list[Message], prompt: bool) -> None:
-    expected = template.render(messages, prompt)
-    if not template.agrees(layout, messages, prompt, expected):
-        actual = layout.render(messages, prompt, date.today())
-        start = max(0, len(os.path.commonprefix([actual, expected])) - 20)
-        raise _MismatchError(
-            f"for {_describe(messages)} it writes {expected[start : start + 60]!r} "
-            f"where the runner would write {actual[start : start + 60]!r}"
-        )
+def _difference(messages: list[Message], expected: str, actual: str) -> _MismatchError:
+    first = next(i for i, (a, b) in enumerate(zip_longest(actual, expected)) if a != b)
+    around = slice(max(0, first - 20), first + 40)
+    return _MismatchError(
+        f"for {_describe(messages)} it writes {expected[around]!r} "
+        f"where the runner would write {actual[around]!r}"
+    )
 
 
 def _reserved_ids(tokenizer: Any, layout: Layout) -> list[int]:

@@ -1,7 +1,7 @@
 """Reads a tokenizer's normalizer, pre-tokenizer and decoder as settings of the runner's own."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 from typing import Any
 
@@ -52,8 +52,8 @@ _PATTERNS = {
 
 @dataclass
 class Pipeline:
-    options: Option = Option(0)
-    steps: list[Step] = field(default_factory=list)
+    options: Option
+    steps: list[Step]
 
 
 def unsupported(what: str) -> UserError:
@@ -66,7 +66,7 @@ def unsupported(what: str) -> UserError:
 
 def read_pipeline(spec: dict[str, Any]) -> Pipeline:
     """`spec` is the content of tokenizer.json."""
-    pipeline = Pipeline()
+    pipeline = Pipeline(Option(0), [])
     for part in _flatten(spec["normalizer"]):
         pipeline.options |= _normalizer(part, pipeline.options)
     for part in _flatten(spec["pre_tokenizer"]):

@@ -1,0 +1,129 @@
+// Lets the Python tests and benchmark call the text library: a JSON request a line on standard
+// input, and a JSON answer a line. Texts travel as hexadecimal, so that they can be invalid UTF-8.
+//
+//   qnn_llama_text_driver TABLES [CHAT.json]
+#include <cstdlib>
+#include <ctime>
+#include <fstream>
+#include <iostream>
+#include <new>
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "text/chat.h"
+#include "text/tokenizer.h"
+
+static size_t allocations = 0;
+
+void* operator new(size_t size) {
+  ++allocations;
+  if (void* memory = std::malloc(size)) return memory;
+  throw std::bad_alloc();
+}
+void* operator new(size_t size, const std::nothrow_t&) noexcept { return std::malloc(size); }
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+
+namespace qnn_llama {
+namespace {
+
+std::string read_all(const char* path) {
+  return cat(std::ifstream(path, std::ios::binary).rdbuf());
+}
+
+std::string from_hex(const Json& json) {
+  const std::string& hex = json.string();
+  const auto digit = [](char c) { return c <= '9' ? c - '0' : c - 'a' + 10; };
+  std::string bytes;
+  for (size_t i = 0; i + 1 < hex.size(); i += 2) bytes += digit(hex[i]) * 16 + digit(hex[i + 1]);
+  return bytes;
+}
+
+std::string to_json(const std::vector<int32_t>& ids) {
+  std::string list;
+  for (int32_t id : ids) list += (list.empty() ? "" : ",") + std::to_string(id);
+  return "[" + list + "]";
+}
+
+std::string encode(const Tokenizer& tokenizer, const Json& request) {
+  const auto controls =
+      request["controls"].boolean() ? ControlTokens::kRecognised : ControlTokens::kAsText;
+  return to_json(tokenizer.encode(from_hex(request["encode"]), controls));
+}
+
+// The pieces are written as they are: the reader fails on one that is not valid UTF-8.
+std::string decode(const Tokenizer& tokenizer, const Json& request) {
+  TextDecoder decoder(tokenizer);
+  decoder.reset(request["continuation"].boolean());
+  std::string pieces = "[";
+  for (const Json& id : request["decode"].array()) {
+    const size_t before = allocations;
+    const std::string_view piece = decoder.push(id.integer());
+    if (allocations != before) throw std::logic_error("decoding a token allocated memory");
+    pieces += json_quote(piece) + ",";
+  }
+  return pieces + json_quote(decoder.flush()) + "]";
+}
+
+std::string seconds_to_encode(const Tokenizer& tokenizer, const Json& request) {
+  std::vector<std::string> texts;
+  for (const Json& text : request["time"].array()) texts.push_back(from_hex(text));
+  const std::clock_t start = std::clock();
+  for (const std::string& text : texts) tokenizer.encode(text, ControlTokens::kRecognised);
+  return cat(static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC);
+}
+
+std::string chat(const Tokenizer& tokenizer, const ChatFormat& format, const Json& request) {
+  std::vector<Message> messages;
+  for (const Json& message : request["messages"].array()) {
+    const std::string& role = message["role"].string();
+    messages.push_back({role == "system" ? Role::kSystem
+                        : role == "user" ? Role::kUser
+                                         : Role::kAssistant,
+                        from_hex(message["content"])});
+  }
+  ChatOptions options;
+  options.generation_prompt = request["prompt"].boolean();
+  if (const Json* thinking = request.find("thinking")) options.thinking = thinking->boolean();
+  if (const Json* date = request.find("date")) {
+    strptime(date->string().c_str(), "%Y-%m-%d", &options.date.emplace());
+  }
+  return to_json(format.encode(tokenizer, messages, options));
+}
+
+void serve(const char* tables_path, const char* chat_path) {
+  const std::string tables = read_all(tables_path);
+  const Tokenizer tokenizer(tables.data(), tables.size());
+  std::optional<ChatFormat> format;
+  if (chat_path != nullptr) format.emplace(Json::parse(read_all(chat_path)));
+
+  for (std::string line; std::getline(std::cin, line);) {
+    const Json request = Json::parse(line);
+    try {
+      std::cout << (request.find("encode")   ? encode(tokenizer, request)
+                    : request.find("decode") ? decode(tokenizer, request)
+                    : request.find("time")   ? seconds_to_encode(tokenizer, request)
+                                             : chat(tokenizer, format.value(), request));
+    } catch (const Error& error) {
+      std::cout << json_quote(error.what());
+    }
+    std::cout << '\n';
+  }
+}
+
+}  // namespace
+}  // namespace qnn_llama
+
+int main(int argc, char** argv) {
+  if (argc < 2) return 2;
+  std::ios::sync_with_stdio(false);
+  std::cin.tie(nullptr);
+  try {
+    qnn_llama::serve(argv[1], argv[2]);
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,279 @@
+"""The runner's chat format against `apply_chat_template`."""
+
+import random
+from datetime import date
+from functools import cache
+from itertools import product
+
+import pytest
+from text_support import PIPELINES, REAL_TOKENIZERS, Driver, mixed_text, wrap
+from tokenizers import AddedToken, Tokenizer
+from transformers import AutoTokenizer
+
+from llm.artifact.chat import chat_format, prefix_id
+from llm.errors import UserError
+
+CONTROLS = ["<s>", "</s>", "<|open|>", "<|close|>"]
+THINKING = ["<think>", "</think>", "<think>\n", "\n</think>\n\n"]
+
+PROMPT = r"{% if add_generation_prompt %}{{ '<|open|>assistant\n' }}{% endif %}"
+
+
+def turns(content="m.content"):
+    turn = r"{{ '<|open|>' + m.role + '\n' + (" + content + r") + '<|close|>\n' }}"
+    return "{% for m in messages %}" + turn + "{% endfor %}"
+
+
+DEFAULT_SYSTEM = r"""
+{%- if messages[0].role != 'system' %}{{ '<|open|>system\n100% brief.<|close|>\n' }}{% endif %}"""
+
+DATED = r"""
+{%- set has_system = messages[0].role == 'system' %}
+{{- bos_token + '<|open|>system\n\nToday is ' + strftime_now('%d %b %Y') + '.\n\n' }}
+{{- (messages[0].content | trim if has_system else '') + '<|close|>' }}
+{%- for m in messages[has_system | int:] %}
+  {{- '<|open|>' + m.role + '\n\n' + m.content | trim + '<|close|>' }}
+{%- endfor %}"""
+
+REASONING = r"""
+{%- for m in messages %}
+  {%- set parts = m.content.split('</think>') %}
+  {{- '<|open|>' + m.role + '\n' }}
+  {%- if m.role != 'assistant' %}{{ m.content }}
+  {%- elif loop.last %}
+    {%- set thought = parts[0].split('<think>')[-1] if parts[1:] else '' %}
+    {{- '<think>\n' + thought.strip('\n') + '\n</think>\n\n' + parts[-1].lstrip('\n') }}
+  {%- else %}{{ parts[-1].lstrip('\n') if parts[1:] else m.content }}
+  {%- endif %}{{ '<|close|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|open|>assistant\n' + ('<think>\n\n</think>\n\n' if enable_thinking is false else '') }}
+{%- endif %}"""
+
+ANSWER_ONLY = "m.content.split('</think>')[-1] if m.role == 'assistant' else m.content"
+OPT_IN = r"{% if enable_thinking %}{{ '<|open|>Reason first.<|close|>' }}{% endif %}"
+
+INSTRUCTIONS = r"""
+{%- set has_system = messages[0].role == 'system' %}
+{%- set lead = '<<SYS>>\n' + messages[0].content + '\n<</SYS>>\n\n' if has_system else '' %}
+{%- for m in messages[has_system | int:] %}
+  {%- if m.role == 'user' %}
+    {{- bos_token + '[INST] ' + ((lead if loop.first else '') + m.content).strip() + ' [/INST]' }}
+  {%- else %}{{ ' ' + m.content.strip() + ' ' + eos_token }}{% endif %}
+{%- endfor %}"""
+
+PLAIN_TAGS = r"""
+{%- for m in messages %}{{ '<|' + m.role + '|>\n' + m.content + eos_token + '\n' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"""
+
+NO_CONTROLS = r"""
+{%- for m in messages %}
+  {%- if m.role != 'system' %}{{ m.role | upper + ': ' + m.content + ' ' }}
+  {%- elif m.content %}{{ m.content + '\n\n' }}{% endif %}
+{%- endfor %}{{ 'ASSISTANT:' if add_generation_prompt }}"""
+
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+
+TEMPLATES = {
+    "default-system": ("smollm2", DEFAULT_SYSTEM + turns() + PROMPT),
+    "dated": ("llama3", DATED + PROMPT),
+    "reasoning": ("qwen", REASONING),
+    "opt-in": ("qwen", OPT_IN + turns(ANSWER_ONLY) + PROMPT),
+    "instructions-4": ("prepend", INSTRUCTIONS),
+    "instructions-5": ("metaspace-first", INSTRUCTIONS),
+    "plain-tags": ("metaspace-always", PLAIN_TAGS),
+    "no-controls": ("gpt2", NO_CONTROLS),
+}
+
+
+@cache
+def trained(pipeline):
+    return PIPELINES[pipeline]().to_str()
+
+
+def chat_tokenizer(pipeline, template, special=True, normalized=False):
+    backend = Tokenizer.from_str(trained(pipeline))
+    controls = [AddedToken(text, special=special, normalized=normalized) for text in CONTROLS]
+    backend.add_tokens([*controls, AddedToken("<think>"), AddedToken("</think>")])
+    names = {"bos_token": controls[0], "eos_token": controls[1]} if special else {}
+    return wrap(backend, chat_template=template, **names)
+
+
+def conversation(roles, texts):
+    names = {"s": "system", "u": "user", "a": "assistant"}
+    return [{"role": names[r], "content": text} for r, text in zip(roles, texts, strict=False)]
+
+
+def random_conversations(count, extra=THINKING):
+    rng = random.Random(1)
+    shapes = [rng.choice(["", "s"]) + "uauauau"[: rng.randint(1, 7)] for _ in range(count)]
+    return [conversation(s, [mixed_text(rng, extra, most=6) for _ in s]) for s in shapes]
+
+
+def template_ids(tokenizer, messages, prompt=True, **variables):
+    return tokenizer.apply_chat_template(
+        messages, add_generation_prompt=prompt, return_dict=False, **variables
+    )
+
+
+def assert_same_ids(tokenizer, driver, conversations):
+    for prompt, thinking in product((True, False), (None, True, False)):
+        variables = {} if thinking is None else {"enable_thinking": thinking}
+        day = date.today()
+        answers = driver.chat(conversations, prompt, thinking=thinking)
+        expected = template_ids(tokenizer, conversations, prompt, **variables)
+        if date.today() == day:  # across midnight the two have different dates
+            for messages, ours, theirs in zip(conversations, answers, expected, strict=True):
+                assert ours == theirs, (messages, prompt, thinking)
+
+
+def assert_typed_controls_stay_text(tokenizer, driver, controls):
+    """Typing them gives the control tokens that any other text would, and loses no character."""
+    control_ids = set(tokenizer.convert_tokens_to_ids(controls))
+    typed = conversation("suau", [f"a {text}{text} b" for text in controls[-4:] * 4])
+    ours, harmless = driver.chat([typed, conversation("suau", "xxxx")])
+    assert [i for i in ours if i in control_ids] == [i for i in harmless if i in control_ids]
+    assert harmless == template_ids(tokenizer, conversation("suau", "xxxx"))
+    assert all(message["content"] in tokenizer.decode(ours) for message in typed)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_ids_are_those_of_the_template(name, tmp_path):
+    tokenizer = chat_tokenizer(*TEMPLATES[name])
+    driver = Driver(tokenizer, tmp_path)
+    assert_same_ids(tokenizer, driver, random_conversations(200))
+    assert_typed_controls_stay_text(tokenizer, driver, CONTROLS)
+
+
+@pytest.mark.parametrize("name", ["instructions-4", "instructions-5", "reasoning"])
+def test_control_tokens_that_are_matched_after_normalizing(name, tmp_path):
+    tokenizer = chat_tokenizer(*TEMPLATES[name], normalized=True)
+    driver = Driver(tokenizer, tmp_path)
+    assert_same_ids(tokenizer, driver, random_conversations(100))
+    assert_typed_controls_stay_text(tokenizer, driver, CONTROLS)
+
+
+def test_turn_marks_stay_text_even_if_not_flagged_as_special(tmp_path):
+    tokenizer = chat_tokenizer("qwen", REASONING, special=False)
+    assert_typed_controls_stay_text(tokenizer, Driver(tokenizer, tmp_path), CONTROLS[2:])
+
+
+def test_a_message_cannot_finish_a_control_token_that_the_template_starts(tmp_path):
+    tokenizer = chat_tokenizer("gpt2", turns("'<' + m.content + '>'") + PROMPT)
+    (ids,) = Driver(tokenizer, tmp_path).chat([conversation("u", ["/s"])])
+    assert "</s>" in tokenizer.decode(ids)
+    assert tokenizer.eos_token_id not in ids
+
+
+def test_a_message_merges_with_the_text_of_the_template(tmp_path):
+    tokenizer = chat_tokenizer("qwen", turns())
+    messages = conversation("u", ["\nthe"])
+    (ids,) = Driver(tokenizer, tmp_path).chat([messages])
+    assert tokenizer.convert_tokens_to_ids("ĊĊ") in ids
+    assert ids == template_ids(tokenizer, messages)
+
+
+def test_the_date_is_that_of_the_run(tmp_path):
+    tokenizer = chat_tokenizer("llama3", DATED.replace("%d %b", "%A %d %b (%m)"))
+    (ids,) = Driver(tokenizer, tmp_path).chat([conversation("u", ["%d"])], date="2031-03-09")
+    assert "Today is Sunday 09 Mar (03) 2031.\n\n<|close|><|open|>user\n\n%d" in tokenizer.decode(
+        ids
+    )
+
+
+def test_a_system_prompt_alone(tmp_path):
+    tokenizer = chat_tokenizer(*TEMPLATES["dated"])
+    assert_same_ids(tokenizer, Driver(tokenizer, tmp_path), [conversation("s", [" Be kind. "])])
+    driver = Driver(chat_tokenizer(*TEMPLATES["instructions-5"]), tmp_path)
+    assert "cannot end with the system message" in driver.chat([conversation("s", ["x"])])[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "warns"),
+    [
+        (NO_SYSTEM + turns(), False),
+        (turns("m.content if m.role != 'system' else ''"), False),
+        (turns("m.content.replace('%', '') if m.role == 'system' else m.content"), True),
+    ],
+    ids=["raises", "drops", "rewrites"],
+)
+def test_a_system_prompt_that_would_not_arrive_is_refused(template, warns, tmp_path, capsys):
+    tokenizer = chat_tokenizer("gpt2", template)
+    plain = conversation("uau", "abc")
+    refused, accepted = Driver(tokenizer, tmp_path).chat([conversation("su", "ab"), plain])
+    assert "takes no system prompt" in refused
+    assert accepted == template_ids(tokenizer, plain)
+    assert ("will refuse system prompts" in capsys.readouterr().err) == warns
+
+
+def test_a_template_may_refuse_empty_messages(tmp_path):
+    tokenizer = chat_tokenizer("gpt2", turns("m.content or raise_exception('Empty')") + PROMPT)
+    assert_same_ids(tokenizer, Driver(tokenizer, tmp_path), [conversation("suau", "abcd")])
+
+
+def test_messages_out_of_order_are_refused(tmp_path):
+    driver = Driver(chat_tokenizer("gpt2", turns()), tmp_path)
+    answers = driver.chat([conversation(roles, "xyz") for roles in ("", "a", "uu", "sus")])
+    assert [answer.splitlines()[0] for answer in answers] == [
+        "the conversation is empty",
+        "message 1 has the role assistant, not user",
+        "message 2 has the role user, not assistant",
+        "message 3 has the role system, not assistant",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "named"),
+    [
+        (turns("m.content | upper"), "drops, repeats, moves or rewrites"),
+        (turns("m.content + m.content"), "drops, repeats, moves or rewrites"),
+        (turns("loop.index | string + m.content"), "where the runner would write"),
+        (turns("m.content[:5000]"), "A long message"),
+        (turns("m.content | e"), "where the runner would write"),
+        (turns("m.content.replace('/secret', '')"), "/secret"),
+        ("{{ strftime_now('%H:%M') }}" + turns(), "%H"),
+        ("{{ raise_exception('Needs documents') }}", "Needs documents"),
+        ("{% for %}", "it fails on"),
+        ({"rag": turns()}, "none is named default"),
+    ],
+)
+def test_what_the_runner_lacks_is_refused_by_name(template, named):
+    with pytest.raises(UserError) as error:
+        chat_format(chat_tokenizer("gpt2", template))
+    assert named in error.value.cause
+
+
+def test_a_base_model_has_no_format():
+    assert chat_format(chat_tokenizer("gpt2", None)) is None
+
+
+@pytest.mark.parametrize(
+    ("template", "first"),
+    [(turns(), "<|open|>"), (NO_SYSTEM + turns(), "<|open|>"), (NO_CONTROLS, "<s>"), (None, "<s>")],
+    ids=["template", "no-system", "varying-start", "base"],
+)
+def test_prefix(template, first):
+    tokenizer = chat_tokenizer("gpt2", template)
+    assert prefix_id(tokenizer) == tokenizer.convert_tokens_to_ids(first)
+
+
+def test_prefix_without_bos():
+    tokenizer = wrap(Tokenizer.from_str(trained("gpt2")))
+    with pytest.raises(UserError, match="bos_token"):
+        prefix_id(tokenizer)
+    tokenizer.add_special_tokens({"eos_token": "<|close|>"})
+    assert prefix_id(tokenizer) == tokenizer.eos_token_id
+    tokenizer.add_tokens(["<|endoftext|>"], special_tokens=True)
+    assert prefix_id(tokenizer) == tokenizer.convert_tokens_to_ids("<|endoftext|>")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("source", [s for s in REAL_TOKENIZERS if not s.endswith(".json")])
+def test_real_template(source, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    driver = Driver(tokenizer, tmp_path)
+    conversations = random_conversations(2000)
+    assert_same_ids(tokenizer, driver, conversations)
+    assert {ids[0] for ids in driver.chat(conversations)} == {prefix_id(tokenizer)}
+    controls = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
+    assert_typed_controls_stay_text(tokenizer, driver, controls[::-1])
