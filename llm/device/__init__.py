@@ -1,15 +1,16 @@
 """Runs the C++ runner on a phone or a board, over adb or ssh."""
 
 import argparse
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
 
-
-class Runner(Protocol):
-    def run(self, args: list[str], send: Sequence[Path] = (), fetch: Sequence[Path] = ()) -> str:
-        """Returns the runner's stdout. `args` has no --model, and names files by bare name."""
+from llm import console
+from llm.artifact.container import read_manifest
+from llm.device.bundle import bundle_files
+from llm.device.choice import choose_device
+from llm.device.runner import Runner
+from llm.device.sync import sync
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_runner(pte: Path, device: str | None) -> AbstractContextManager[Runner]:
+@contextlib.contextmanager
+def open_runner(pte: Path, device: str | None, runner: Path | None = None) -> Iterator[Runner]:
     """Deploys `pte` to the device, and yields its runner."""
-    raise NotImplementedError
+    manifest = read_manifest(pte, verify=True)
+    with choose_device(device, pte, manifest) as chosen:
+        console.say(f"device     {chosen}")
+        with bundle_files(pte, manifest, chosen.platform, runner) as files:
+            sync(chosen, files)
+        yield Runner(chosen, pte.name)

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from llm import console
 from llm.checkpoint import Checkpoint, open_checkpoint
+from llm.device.choice import attached_soc
 from llm.errors import UserError
 from llm.pipeline.plan import Plan, Target, check_disk, make_plan
 from llm.pipeline.recipe import Recipe
 from llm.pipeline.settings import Settings, settle
-from llm.qnn.socs import DEFAULT_SOC, find_soc
+from llm.qnn.socs import DEFAULT_SOC, caveat, find_soc
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,17 @@ class Job:
 
 
 def choose_target(soc: str | None, emulator: bool) -> Target:
+    """The named SoC, else the one attached device's, else an emulator build for the default."""
     if soc:
-        return Target(find_soc(soc), emulator)
-    return Target(find_soc(DEFAULT_SOC), emulator=True)
+        target, reason = Target(find_soc(soc), emulator), f"you asked for '{soc}'"
+    else:
+        attached, reason = attached_soc()
+        target = Target(attached or find_soc(DEFAULT_SOC), emulator or not attached)
+        reason += "" if attached else "; --soc names yours"
+    console.say(f"soc        {target.soc.name}, since {reason}")
+    if warning := soc and caveat(soc):
+        console.warn(warning)
+    return target
 
 
 def plan_job(

@@ -1,0 +1,107 @@
+"""All that a device needs to run one model, as the files of one folder."""
+
+import contextlib
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from llm import console
+from llm.artifact.container import Manifest
+from llm.device.builds import RUNNER, find_runner, runner_files
+from llm.device.platforms import ANDROID, Platform
+from llm.device.qnn_files import qnn_files
+from llm.errors import UserError
+from llm.files import whole
+
+SCRIPT = "run.sh"
+EXECUTABLES = (RUNNER, SCRIPT)
+
+_MARK = "# Written by llm.deploy."
+# The DSP loads the skel, and from the system's folders the C++ library that the skel needs.
+_DSP_FOLDERS = (
+    "/vendor/dsp/cdsp;/vendor/lib/rfsa/adsp;/system/lib/rfsa/adsp;/usr/lib/dsp/cdsp;"
+    "/usr/lib/rfsa/adsp;/dsp"
+)
+_SCRIPT = """\
+#!{shell}
+{mark} It takes the runner's flags: sh run.sh --prompt "Hello"
+here=$(CDPATH= cd "$(dirname "$0")" && pwd) || exit
+export LD_LIBRARY_PATH="$here${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+# FastRPC splits its paths at semicolons, and its newer versions prefer DSP_LIBRARY_PATH.
+export ADSP_LIBRARY_PATH="$here;${{ADSP_LIBRARY_PATH:+$ADSP_LIBRARY_PATH;}}{dsp}"
+export DSP_LIBRARY_PATH="$here;${{DSP_LIBRARY_PATH:+$DSP_LIBRARY_PATH;}}${{ADSP_LIBRARY_PATH#*;}}"
+unset QNN_SDK_ROOT
+[ -x "$here/{runner}" ] || chmod +x "$here/{runner}"
+exec "$here/{runner}" --model "$here"/{model} "$@"
+"""
+
+
+@contextlib.contextmanager
+def bundle_files(
+    pte: Path, manifest: Manifest, platform: Platform, runner: Path | None
+) -> Iterator[dict[str, Path]]:
+    """Yields the local file for each name in the folder."""
+    with tempfile.TemporaryDirectory() as work:
+        script = Path(work, SCRIPT)
+        script.write_text(_script(platform, pte.name), errors="surrogateescape")
+        files: dict[str, Path] = {}
+        for name, path in (
+            *runner_files(find_runner(platform, runner)).items(),
+            *qnn_files(platform, manifest["target"]).items(),
+            *((path.name, path) for path in _op_packages(pte, manifest)),
+            (pte.name, pte),
+            (SCRIPT, script),
+        ):
+            if not files.setdefault(name, path).samefile(path):
+                raise UserError(
+                    f"{files[name]} and {path} would have the same name on the device",
+                    "rename one; after renaming an op package's library, export again",
+                )
+        yield files
+
+
+def write_bundle(files: dict[str, Path], folder: Path) -> None:
+    """Whatever else the folder holds is left alone."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is not a folder", "choose another name for --bundle")
+    script = folder / SCRIPT
+    if script.exists() and _MARK.encode() not in script.read_bytes():
+        raise UserError(f"{script} exists, and is not from a bundle", "choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    needed, free = sum(p.stat().st_size for p in files.values()), shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"the bundle takes {console.size(needed)}, and {folder} has {console.size(free)} free",
+            "free some space, or choose another folder",
+        )
+    for name, source in files.items():
+        if (folder / name).exists() and (folder / name).samefile(source):
+            continue
+        with whole(folder / name) as partial:
+            shutil.copyfile(source, partial)
+            partial.chmod(0o755 if name in EXECUTABLES else 0o644)
+
+
+def _script(platform: Platform, model: str) -> str:
+    shell = "/system/bin/sh" if platform == ANDROID else "/bin/sh"
+    return _SCRIPT.format(
+        shell=shell, mark=_MARK, dsp=_DSP_FOLDERS, runner=RUNNER, model=shlex.quote(model)
+    )
+
+
+def _op_packages(pte: Path, manifest: Manifest) -> Iterator[Path]:
+    """Their libraries for the device, from where they were at export, or else beside the file."""
+    for package in manifest["target"]["op_packages"]:
+        for kind in ("cpu", "htp"):
+            if kind not in package["libraries"]:
+                continue
+            recorded = Path(package["libraries"][kind])
+            path = recorded if recorded.is_file() else pte.parent / recorded.name
+            if not path.is_file():
+                raise UserError(
+                    f"{recorded} is missing: the {kind} library of op package {package['name']}",
+                    f"put it back, or beside {pte}",
+                )
+            yield path
