@@ -205,7 +205,7 @@ def _quietly(check: Callable[..., str], *args: object) -> str:
             raise UserError(f"{type(error).__name__}: {error}", _REINSTALL) from error
 
 
-class _Checks:
+class Checks:
     """Runs checks in another process, since a broken native library takes its process with it."""
 
     def __init__(self) -> None:
@@ -242,7 +242,7 @@ def _show(verdict: str, name: str, text: str) -> None:
     print(f"{verdict:<6}{name:<10}{textwrap.indent(text, ' ' * 14).lstrip()}", flush=True)
 
 
-def _check_devices(checks: _Checks, named: str | None) -> None:
+def _check_devices(checks: Checks, named: str | None) -> None:
     """A computer with no device is sound: it exports, and runs the emulator."""
     if not named and not shutil.which("adb"):
         _show("note", "devices", "adb is not installed; a phone needs it (apt install adb)")
@@ -262,11 +262,11 @@ def main() -> int:
     parser = cli.parser("doctor", __doc__, "--device ssh://root@board")
     device.add_arguments(parser)
     options = parser.parse_args()
-    checks = _Checks()
+    checks = Checks()
     checks.run("system", check_system)
     checks.run("packages", check_packages)
+    checks.run("flatc", check_flatc)  # first, so that torch loads before QNN, as in an export
     checks.run("QNN", check_qnn)
-    checks.run("flatc", check_flatc)
     checks.run("runner", check_runner)
     with tempfile.TemporaryDirectory() as work:
         checks.run("compile", check_compile, Path(work), needs="QNN flatc")

@@ -21,15 +21,17 @@ class Soc:
 
     @property
     def wide_matmul(self) -> bool:
-        """Whether both sides of a product may have 16 bits."""
+        """Whether both sides of a product may have 16 bits: the cache, or the weights."""
         return self.htp >= 73
 
     @property
     def lpbq(self) -> bool:
+        """The compiler accepts it for V68 too, but Qualcomm documents it from V69."""
         return self.htp >= 69
 
     @property
     def shares_weights(self) -> bool:
+        """The compiler accepts it for V68 and V69 too, but Qualcomm documents it from V73."""
         return self.htp >= 73
 
 

@@ -1,0 +1,210 @@
+"""Bundles. The emulator's is run. Those of devices are only packed, from files made up here."""
+
+import importlib.metadata
+import json
+import os
+import re
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+from devices import SETTINGS, deploy
+
+from llm import native
+from llm.artifact.container import write_container
+from llm.device.bundle import bundle_files, write_bundle
+from llm.device.elf import read_elf
+from llm.device.platforms import ANDROID, LINUX
+from llm.device.qnn_files import qnn_files
+from llm.errors import UserError
+from llm.qnn import sdk
+from llm.qnn.socs import SOCS
+
+TARGET = {
+    "soc": "SM8650",
+    "htp": 75,
+    "qnn_version": "2.49.40",
+    "emulator": False,
+    "op_packages": [],
+}
+QNN = {"libQnnHtp.so", "libQnnSystem.so", "libQnnHtpV75Stub.so", "libQnnHtpV75Skel.so"}
+OURS = {"qnn_llama_runner", "libqnn_llama.so", "libqnn_executorch_backend.so", "run.sh", "x.pte"}
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch, tmp_path):
+    for name in (*SETTINGS, "QNN_SDK_ROOT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("LLM_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="module")
+def android_build(tmp_path_factory):
+    """Laid out as the preset's, with no run paths. Compiled here, then labelled as aarch64."""
+    root = tmp_path_factory.mktemp("android")
+    (root / "main.c").write_text("int main() { return 0; }")
+    chain = ["executorch/lib/backends/libqnn_executorch_backend.so", "build/lib/libqnn_llama.so"]
+    paths = [root / name for name in (*chain, "build/bin/qnn_llama_runner")]
+    needs = []
+    for path in paths:
+        path.parent.mkdir(parents=True)
+        program = f"-Wl,-I/system/bin/linker64,-rpath-link,{paths[0].parent}"
+        kind = ["-shared", "-fPIC", f"-Wl,-soname,{path.name}"] if path.suffix else [program]
+        command = ["cc", root / "main.c", *kind, "-Wl,--no-as-needed", *needs, "-o", path]
+        subprocess.run(command, check=True)
+        needs = [path]
+    for path in paths:
+        with path.open("r+b") as file:
+            file.seek(18)  # e_machine
+            file.write((183).to_bytes(2, "little"))
+    (root / "build/CMakeCache.txt").write_text(f"EXECUTORCH_ROOT:PATH={root}/executorch\n")
+    return root / "build"
+
+
+def libraries(version, folder, skels):
+    names = [f"{folder}/libQnn{name}.so" for name in ("Htp", "System", "HtpPrepare")]
+    for htp in (73, 75):
+        names += [f"{folder}/libQnnHtpV{htp}Stub.so", f"{skels(htp)}/libQnnHtpV{htp}Skel.so"]
+    return {name: f"{name}\0v{version}.260810104044\0" for name in names}
+
+
+@pytest.fixture
+def use_sdk(tmp_path, monkeypatch):
+    def use(version, folder="aarch64-android"):
+        for name, text in libraries(version, folder, "hexagon-v{}/unsigned".format).items():
+            (tmp_path / version / "lib" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / version / "lib" / name).write_text(text)
+        monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path / version))
+
+    return use
+
+
+@pytest.fixture
+def pte(tmp_path):
+    path = tmp_path / "x.pte"
+    write_container(path, lambda file: file.write(b"\0\0\0\0ET12"), {}, {"target": TARGET})
+    return path
+
+
+def test_a_bundle_runs_from_its_own_files_alone(tiny_pte, tmp_path):
+    done = deploy(tiny_pte(), "--bundle", tmp_path / "out", "--platform", "emulator")
+    assert done.returncode == 0, done.stderr
+    moved = (tmp_path / "out").rename(tmp_path / "copied by hand")
+    (moved / "qnn_llama_runner").chmod(0o644)
+    flags = ["--prompt", "it's $(here)", "--temperature", "0", "--max-tokens", "2", "--json"]
+    environment = {"PATH": os.defpath, "LD_DEBUG": "libs", "QNN_SDK_ROOT": "/nowhere"}
+    options = {"capture_output": True, "text": True, "check": True}
+    there = subprocess.run(["sh", moved / "run.sh", *flags], env=environment, **options)
+    here = subprocess.run([native.runner_path(), "--model", tiny_pte(), *flags], **options)
+    for key in ("prompt_ids", "output_ids"):
+        assert json.loads(there.stdout)[key] == json.loads(here.stdout)[key]
+    loaded = re.findall(r"calling (?:init|fini): (/.*?)(?: \[\d+\])?$", there.stderr, re.MULTILINE)
+    own = {Path(path) for path in loaded if not re.match(r"/(usr/)?lib(64)?/[^p]", path)}
+    assert own == set(moved.glob("lib*"))
+
+
+def test_an_android_bundle_has_the_stub_and_skel_of_its_htp(pte, android_build, use_sdk, tmp_path):
+    use_sdk("2.100.0")
+    done = deploy(pte, "--bundle", tmp_path / "out", "--runner", android_build)
+    assert done.returncode == 0, done.stderr
+    assert {path.name for path in (tmp_path / "out").iterdir()} == OURS | QNN
+    assert (tmp_path / "out/libQnnHtpV75Skel.so").read_text().startswith("hexagon-v75/unsigned/")
+
+    (tmp_path / "out/qnn_llama_runner").write_text('#!/bin/sh\necho "$ADSP_LIBRARY_PATH"')
+    paths = subprocess.check_output(["sh", "run.sh"], cwd=tmp_path / "out", text=True, env={})
+    assert paths.startswith(f"{tmp_path}/out;/vendor/") and ":" not in paths
+
+
+def test_the_runner_must_be_built_for_the_device(pte, android_build, use_sdk, tmp_path):
+    use_sdk("2.49.40")
+    alone = shutil.copy(android_build / "bin/qnn_llama_runner", tmp_path)
+    for platform, runner, message in [
+        (ANDROID, native.runner_path(), "built for the emulator on x86-64, not for Android"),
+        (LINUX, android_build, "built for Android, not for aarch64 Linux"),
+        (ANDROID, Path(alone), "needs libqnn_llama.so"),
+        (ANDROID, pte, "no compiled program"),
+        (ANDROID, tmp_path / "none", "cannot open"),
+    ]:
+        with (
+            pytest.raises(UserError, match=message),
+            bundle_files(pte, {"target": TARGET}, platform, runner),
+        ):
+            pass
+
+
+def test_android_needs_an_sdk_that_is_new_enough(use_sdk):
+    with pytest.raises(UserError, match=r"QNN_SDK_ROOT.*2\.49\.40 or newer"):
+        qnn_files(ANDROID, TARGET)
+    use_sdk("2.5.0")
+    with pytest.raises(UserError, match=r"compiled by QNN 2\.49\.40, .* older: 2\.5\.0"):
+        qnn_files(ANDROID, TARGET)
+    use_sdk("2.49.40")
+    with pytest.raises(UserError, match=r"libQnnHtpV79Stub\.so is missing"):
+        qnn_files(ANDROID, TARGET | {"htp": 79})
+
+
+def test_linux_takes_the_aarch64_wheel_unless_there_is_an_sdk(use_sdk, tmp_path, monkeypatch):
+    version = importlib.metadata.version("onnxruntime-qnn")
+    wheel = tmp_path / f"onnxruntime_qnn-{version}-py3-none-manylinux_2_34_aarch64.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        info = f"onnxruntime_qnn-{version}.dist-info"
+        metadata = f"Metadata-Version: 2.1\nName: onnxruntime-qnn\nVersion: {version}\n"
+        archive.writestr(f"{info}/METADATA", metadata)
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\n")
+        for name, text in libraries(
+            "2.49.40", "onnxruntime_qnn", lambda _: "onnxruntime_qnn"
+        ).items():
+            archive.writestr(name, text)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    first = qnn_files(LINUX, TARGET)
+    wheel.unlink()
+    assert set(first) == QNN and qnn_files(LINUX, TARGET) == first
+
+    use_sdk("2.50.0", "aarch64-oe-linux-gcc11.2")
+    assert "2.50.0" in qnn_files(LINUX, TARGET)["libQnnHtp.so"].read_text()
+
+
+@pytest.mark.real
+def test_the_published_aarch64_wheel_serves_every_htp():
+    for htp in {soc.htp for soc in SOCS}:
+        files = qnn_files(LINUX, TARGET | {"htp": htp, "qnn_version": sdk.version()})
+        machines = [read_elf(path).machine for path in files.values()]
+        assert machines == ["aarch64", "aarch64", "aarch64", "hexagon"]
+
+
+def test_op_packages_travel_under_their_bare_names(pte, android_build, use_sdk, tmp_path):
+    def bundled(**paths):
+        libraries = {kind: str(tmp_path / path) for kind, path in paths.items()}
+        packages = [{"name": "Triple", "interface": "TripleProvider", "libraries": libraries}]
+        manifest = {"target": TARGET | {"op_packages": packages}}
+        with bundle_files(pte, manifest, ANDROID, android_build) as files:
+            return {name: files[name] for name in files.keys() - OURS - QNN}
+
+    use_sdk("2.49.40")
+    for name in ("arm/libOps.so", "dsp/libOps.so", "libOpsHtp.so"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    files = bundled(host="x86/libHost.so", cpu="arm/libOps.so", htp="moved/libOpsHtp.so")
+    assert files.keys() == {"libOps.so", "libOpsHtp.so", "libQnnHtpPrepare.so"}
+    assert files["libOpsHtp.so"] == tmp_path / "libOpsHtp.so"
+    with pytest.raises(UserError, match="same name on the device"):
+        bundled(cpu="arm/libOps.so", htp="dsp/libOps.so")
+    with pytest.raises(UserError, match="the htp library of op package Triple"):
+        bundled(cpu="arm/libOps.so", htp="libGone.so")
+
+
+def test_a_bundle_overwrites_nothing_of_the_users(pte, android_build, use_sdk, tmp_path):
+    use_sdk("2.49.40")
+    content = pte.read_bytes()
+    with bundle_files(pte, {"target": TARGET}, ANDROID, android_build) as files:
+        for _ in range(2):
+            write_bundle(files, pte.parent)
+        assert pte.read_bytes() == content
+        (tmp_path / "run.sh").write_text("mine")
+        for folder, message in ((tmp_path, "not from a bundle"), (pte, "not a folder")):
+            with pytest.raises(UserError, match=message):
+                write_bundle(files, folder)
+    assert (tmp_path / "run.sh").read_text() == "mine"
