@@ -11,7 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
 
-from llm import cli, console, files, noise
+from llm import cli, console, device, files, noise
 from llm.artifact.container import read_manifest
 from llm.errors import UserError
 from llm.pipeline import cache
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         default="sim",
         help="the simulation (default, fast), the HTP emulator (slow), or an attached device",
     )
-    add("--device", help="with several attached, the one to use")
+    device.add_arguments(parser)
     add("--json", action="store_true", help="print the result as JSON")
     add("--layers", action="store_true", help="find the tensors where the error arises")
     add("--report", type=Path, metavar="X.html", help="write it all as one page")

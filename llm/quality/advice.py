@@ -5,7 +5,6 @@ from dataclasses import asdict
 
 from llm.pipeline.model import Model
 from llm.quality.layers import TensorError, worst
-from llm.quant.scheme import HEAD
 
 _NAMED = 5
 _CLIPPED = 1e-3  # rounding alone explains the error of a tensor with a smaller share
@@ -24,7 +23,7 @@ def remedies(model: Model, errors: Sequence[TensorError]) -> list[str]:
     changes: dict[str, list[str]] = {}  # what to do -> the recipe's lines, if any
     for error in worst(errors, _NAMED):
         action, lines = _remedy(model, error)
-        changes.setdefault(action, []).extend(lines)
+        changes[action] = sorted({*changes.get(action, ()), *lines})
     advice = [f"{action} {', '.join(lines)}".strip() for action, lines in changes.items()]
     off = [name for name, on in asdict(settings.methods).items() if on is False]
     off = [name for name in off if name != "gptq" or settings.scheme == "16a4w"]
@@ -42,12 +41,12 @@ def _remedy(model: Model, error: TensorError) -> tuple[str, list[str]]:
         return f"under [weights.{scheme}] in the recipe, set", [line]
     if error.clipped > _CLIPPED or error.bits == 16:
         return "give --calibration text like that which the model will meet, and enough of it", []
-    if error.layer is None:
-        layers = [HEAD]
-    else:
-        graph = model.block
-        inputs = (node for node in graph.of("linear_input") if node.name == error.tensor)
-        layers = [f"layers.{error.layer}.{u.name}" for node in inputs for u in graph.users[node]]
+    # Only the cache, and the inputs and outputs of linear layers, can have 8 bits.
+    graph = model.head if error.layer is None else model.block
+    scope = error.name.removesuffix(error.tensor)
+    layers = [
+        scope + n.name for n in graph.of("linear") if error.tensor in (n.name, n.args[0].name)
+    ]
     if not layers:
         return "use --kv-bits 16, on a SoC with HTP V73 or newer", []
     return f"under [inputs.{scheme}] in the recipe, set", [f'"{name}" = 16' for name in layers]

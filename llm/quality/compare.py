@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,31 +39,28 @@ def compare(
     longest = max(len(window.ids) for window in windows)
     width = -(-longest // _BINS)
 
-    def pieces(ids: Sequence[int], graph: str, ideal: Tensor, real: Tensor) -> Iterator[Tensor]:
-        """Adds to the pairs of `graph`, and yields the terms of the chosen one."""
-        following = torch.tensor([*ids[1:], -1])
-        read = htp.logits(ids, graph) if htp else None
-        for start in range(0, len(ids), _ROWS):
-            rows = slice(start, min(start + _ROWS, len(ids)))
-            logits = {"float": reference.logits(ideal[rows]), "sim": simulation.logits(real[rows])}
-            if read:
-                logits["htp"] = read(rows)
-            for a, b in itertools.combinations(logits, 2):
-                terms = row_terms(logits[a], logits[b], following[rows])
-                graphs[graph][f"{a}_{b}"].add(terms)
-                if f"{a}_{b}" == chosen:
-                    yield terms
+    def score(ids: Sequence[int], graph: str, ideal: Tensor, real: Tensor) -> Tensor:
+        """Adds to each pair of `graph`, and returns the terms of the chosen one."""
+        sources = {
+            "float": lambda rows: reference.logits(ideal[rows]),
+            "sim": lambda rows: simulation.logits(real[rows]),
+        }
+        terms = _pairwise(sources | ({"htp": htp.logits(ids, graph)} if htp else {}), ids)
+        for pair, own in terms.items():
+            graphs[graph][pair].add(own)
+        return terms[chosen]
 
     states = _hidden_states(reference, simulation, windows)
     for window, ideal, real in console.progress(states, stage, len(windows)):
-        terms = torch.cat(list(pieces(window.ids, "prefill", ideal, real)))
+        terms = score(window.ids, "prefill", ideal, real)
         files[window.file].add(terms)
         for index, part in enumerate(terms.split(width)):
             bins[index * width].add(part)
         if htp and (ids := window.ids[:decode_tokens]):
             decode_tokens -= len(ids)
-            for graph in [name for name in htp.graphs if name != "prefill"]:
-                list(pieces(ids, graph, ideal, real))
+            for graph in htp.graphs:
+                if graph != "prefill":
+                    score(ids, graph, ideal, real)
 
     return {
         **graphs["prefill"][chosen].figures(),
@@ -77,6 +74,21 @@ def compare(
             for start, tally in bins.items()
         ],
     }
+
+
+def _pairwise(
+    sources: Mapping[str, Callable[[slice], Tensor]], ids: Sequence[int]
+) -> dict[str, Tensor]:
+    """The `row_terms` of each pair of sources, which give the logits of some rows at a time."""
+    following = torch.tensor([*ids[1:], -1])
+    terms = defaultdict(list)
+    for start in range(0, len(ids), _ROWS):
+        rows = slice(start, min(start + _ROWS, len(ids)))
+        logits = {name: read(rows) for name, read in sources.items()}
+        for a, b in itertools.combinations(logits, 2):
+            terms[f"{a}_{b}"].append(row_terms(logits[a], logits[b], following[rows]))
+        del logits  # before the next are made
+    return {pair: torch.cat(parts) for pair, parts in terms.items()}
 
 
 def _hidden_states(

@@ -1,15 +1,16 @@
 """An evaluation from end to end."""
 
 import contextlib
-import tempfile
+import shutil
+import uuid
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from llm import console, native
+from llm import console, device, native
 from llm.artifact.container import Manifest, read_manifest
-from llm.files import cache_folder
+from llm.pipeline.cache import Shelf
 from llm.pipeline.reopen import build_twin, reopen
 from llm.pipeline.simulation import Simulation
 from llm.quality import advice, host
@@ -24,8 +25,8 @@ from llm.quality.verdict import judge
 
 _PLACES = {"sim": "the simulation", "htp": "the HTP emulator", "device": "a device"}
 _LOWERING = (
-    "no recipe mends a lowering fault: check any op rule of your own and `python -m llm.doctor`, "
-    "and else report it with this output"
+    "no recipe mends a lowering fault: check any op rule of your own, run python -m llm.doctor, "
+    "and if both are in order, report it with this output"
 )
 
 
@@ -52,7 +53,8 @@ def evaluate(path: Path, manifest: Manifest, options: Options) -> dict[str, Any]
     with _open_htp(path, manifest, simulation, options, 1 + longest) as htp:
         result = compare(reference, simulation, windows, htp, decode)
         generation = generate(reference, simulation, htp, prompts, text) if prompts else []
-    verdict = judge(model.settings, result["graphs"], generation) | {"advice": []}
+    verdict = judge(model.settings, result["graphs"], generation)
+    verdict["advice"] = []
     errors = []
     if options.layers or "quantization" in verdict["faults"]:
         errors = tensor_errors(simulation, windows)
@@ -87,9 +89,7 @@ def _open_htp(
     if options.backend == "sim":
         yield None
         return
-    # In the cache, since /tmp may be memory, and a twin is as large as two models.
-    with tempfile.TemporaryDirectory(prefix="eval-", dir=cache_folder()) as name:
-        folder = Path(name)
+    with _scratch(simulation.quantized.model.name) as folder:
         if _needs_twin(manifest, options.backend):
             path = folder / "twin.pte"
             build_twin(simulation, manifest, positions, path)
@@ -97,10 +97,19 @@ def _open_htp(
             yield Htp(runner, read_manifest(path), folder)
 
 
+@contextlib.contextmanager
+def _scratch(model: str) -> Iterator[Path]:
+    """A twin is too large for /tmp. On a shelf, --clear-cache finds what a killed run has left."""
+    shelf = Shelf("eval", model, uuid.uuid4().hex)
+    with shelf.locked():
+        try:
+            yield shelf.folder
+        finally:
+            shutil.rmtree(shelf.folder)
+
+
 def _open_runner(path: Path, options: Options) -> contextlib.AbstractContextManager[Runner]:
     if options.backend == "htp":
         console.say("emulator   slow: a small model takes a minute a chunk, and seconds a token")
         return host.open_runner(path)
-    from llm import device
-
     return device.open_runner(path, options.device)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, DynamicCache, PreTrainedModel
+import transformers.modeling_utils  # noqa: F401  (loads torchao, whose warnings belong in the log)
+from transformers import AutoModel, DynamicCache
 
 from llm.errors import UserError
 from llm.model import gemm
@@ -72,7 +73,7 @@ class _TransformersLayers:
     def __init__(self, model: Model) -> None:
         config = model.config.to_transformers()
         with torch.device("meta"):
-            shell: PreTrainedModel = AutoModel.from_config(config, attn_implementation="sdpa")
+            shell = AutoModel.from_config(config, attn_implementation="sdpa")
         self._layer = shell.get_submodule(
             "layers.0"
         )  # all are alike, and each call brings its weights

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from importlib import resources
 from typing import Any
 
@@ -13,8 +14,7 @@ from llm.quality.summary import Result
 from llm.quality.verdict import headline
 
 # From an SQNR that ruins a model to one that does no harm: dark to light, also in greyscale.
-_RAMP = ((10, (96, 12, 48)), (20, (204, 58, 50)), (30, (244, 150, 76)), (45, (250, 226, 160)),
-         (65, (236, 242, 240)))  # fmt: skip
+_RAMP = ((10, "600c30"), (20, "cc3a32"), (30, "f4964c"), (45, "fae2a0"), (65, "ecf2f0"))
 _DECADES = 2  # at least, on the chart's axis
 
 
@@ -28,7 +28,7 @@ def render(result: Result) -> str:
         result=result,
         summary=summary,
         headline=headline(result["verdict"]),
-        map=_heat_map(result),
+        maps={key: _heat_map(result, key) for key in ("alone_db", "accumulated_db")},
         legend=range(_RAMP[0][0], _RAMP[-1][0] + 1, 5),
         chart=_chart(result),
         turns=[_turn(turn) for turn in result["generation"]],
@@ -39,26 +39,33 @@ def _colour(db: float) -> str:
     db = min(max(db, _RAMP[0][0]), _RAMP[-1][0])
     (low, dark), (high, light) = next(p for p in itertools.pairwise(_RAMP) if db <= p[1][0])
     share = (db - low) / (high - low)
-    mixed = (round(a + (b - a) * share) for a, b in zip(dark, light, strict=True))
+    channels = zip(bytes.fromhex(dark), bytes.fromhex(light), strict=True)
+    mixed = (round(a + (b - a) * share) for a, b in channels)
     return f"#{bytes(mixed).hex()}"
 
 
-def _heat_map(result: Result) -> dict[str, Any]:
-    """A row for each tensor of the block, in its order, and a column for each layer."""
+def _heat_map(result: Result, key: str) -> dict[str, Any]:
+    """A column for each layer, and a row for each tensor of the block, in its order.
+
+    Tensors whose names differ only by a number share a row, which shows the worst of them.
+    """
     errors = sorted(result["layers"], key=lambda error: error["order"])
     blocks = [error for error in errors if error["layer"] is not None]
-    tensors: list[str] = []
-    for _, group in itertools.groupby(blocks, lambda error: error["layer"]):
-        at = 0
-        for error in group:  # mixed precision gives some layers tensors that others lack
-            if error["tensor"] not in tensors:
-                tensors.insert(at, error["tensor"])
-            at = tensors.index(error["tensor"]) + 1
+    names: list[str] = []
+    cells: dict[tuple[str, int], Result] = {}
+    at = 0
+    for error in blocks:
+        name = re.sub(r"_\d+$", "", error["tensor"])
+        if name not in names:  # mixed precision gives some layers tensors that others lack
+            names.insert(at, name)
+        place = name, error["layer"]
+        if place not in cells:
+            at = names.index(name) + 1
+        cells[place] = min(cells.get(place, error), error, key=lambda e: e[key])
     layers = range(blocks[-1]["layer"] + 1)
-    found = {(error["tensor"], error["layer"]): error for error in blocks}
     return {
         "layers": layers,
-        "rows": {tensor: [found.get((tensor, layer)) for layer in layers] for tensor in tensors},
+        "rows": {name: [cells.get((name, layer)) for layer in layers] for name in names},
         "ends": [error for error in errors if error["layer"] is None],
     }
 

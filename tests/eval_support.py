@@ -1,0 +1,55 @@
+"""What the tests of the harness share."""
+
+import json
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import llm.eval
+from llm.artifact.container import read_manifest, read_section, write_container
+from llm.pipeline.reopen import reopen
+
+
+def command(*arguments):
+    """Runs `llm.eval` in this process, which has its imports already. Returns the exit status."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["eval", *map(str, arguments)])
+        return llm.eval.main()
+
+
+def evaluated(capfd, *arguments, status=0):
+    capfd.readouterr()
+    assert command("--generate", 0, *arguments, "--json") == status
+    out, err = capfd.readouterr()
+    return json.loads(out) | {"stderr": err}
+
+
+def simulation_of(path):
+    return reopen(path, read_manifest(path))
+
+
+def float_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def altered(source, path, section, change):
+    """A sound copy of a .pte with `change(bytes)` for one section."""
+    manifest = read_manifest(source)
+    sections = {name: read_section(source, name) for name in manifest["sections"]}
+    sections[section] = change(sections[section])
+    end = min(place["offset"] for place in manifest["sections"].values())
+    write_container(path, lambda file: file.write(source.read_bytes()[:end]), sections, manifest)
+    return path
+
+
+def spoiled(source, path, part, tensor, factor):
+    """A copy in whose simulation one tensor's scale is `factor` times what it was."""
+
+    def change(data):
+        encodings = json.loads(data)
+        encodings[part][tensor][1] *= factor
+        return json.dumps(encodings).encode()
+
+    return altered(source, path, "encodings", change)

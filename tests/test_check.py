@@ -1,0 +1,79 @@
+"""The accuracy check that ends an export."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from eval_support import evaluated, simulation_of
+
+from llm.artifact.container import read_manifest
+from llm.errors import UserError
+from llm.export import export
+from llm.quality import advice
+from llm.quality.check import measure
+from llm.quality.layers import TensorError
+from llm.quality.verdict import max_kl
+
+OPTIONS = {
+    "soc": "SA8255",
+    "emulator": True,
+    "context": 128,
+    "prefill": 32,
+    "calibration_tokens": 2048,
+}
+
+
+def test_the_check_is_printed_and_stored(tiny_model, tiny_pte, tmp_path, capfd):
+    path = export(tiny_model(), tmp_path / "x.pte", scheme="16a8w", **OPTIONS)
+    printed = capfd.readouterr().err
+
+    accuracy = read_manifest(path)["accuracy"]
+    assert accuracy["passed"] and f"SQNR {accuracy['sqnr_db']:.1f} dB" in printed
+    again = evaluated(capfd, path, "--tokens", accuracy["tokens"])
+    assert again["files"] == accuracy["files"] and again["kl"] == accuracy["kl"]
+    assert read_manifest(tiny_pte())["accuracy"] is None
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("qwen2", "8a8w"), ("qwen3", "16a4w")])
+def test_sound_builds_pass(tiny_pte, family, scheme):
+    assert measure(simulation_of(tiny_pte(family, scheme)))["passed"]
+
+
+def test_a_bad_build_is_kept_and_explained(tiny_model, tmp_path):
+    recipe, path = tmp_path / "bad.toml", tmp_path / "x.pte"
+    start = f'source = "{tiny_model()}"\nscheme = "16a16w"\n[weights.16a16w]\n'
+    recipe.write_text(start + '"layers.0.mlp.*" = "int4"\n')
+
+    with pytest.raises(UserError, match="fails the accuracy check") as failure:
+        export(recipe, path, **OPTIONS)
+
+    accuracy = read_manifest(path, verify=True)["accuracy"]
+    assert not accuracy["passed"] and accuracy["kl"] > accuracy["max_kl"]
+    assert all(line.startswith("layers.0.mlp.") for line in accuracy["worst"][:3])
+    assert accuracy["worst"][0] in failure.value.cause
+    assert "[weights.16a16w]" in failure.value.fix
+
+    recipe.write_text(start + "\n".join(re.findall(r'"\S+" = "int8"', failure.value.fix)))
+    assert read_manifest(export(recipe, path, **OPTIONS))["accuracy"]["passed"]
+
+
+def test_narrow_activations_get_their_own_setting(tiny_pte):
+    model = simulation_of(tiny_pte()).quantized.model
+    nodes = {node.name: node for node in model.block.nodes}
+
+    def remedy(node):
+        return advice.remedies(model, [TensorError(1, node.name, "activation", 8, 5, 5, 0)])[0]
+
+    inputs = remedy(nodes["mlp.up_proj"].args[0])
+    assert "[inputs.16a8w]" in inputs
+    assert '"layers.1.mlp.gate_proj" = 16' in inputs and '"layers.1.mlp.up_proj" = 16' in inputs
+    assert remedy(nodes["mlp.up_proj"]).endswith('set "layers.1.mlp.up_proj" = 16')
+    assert "--kv-bits 16" in remedy(next(model.block.of("cached")))
+
+
+def test_the_floor_minds_the_cache_and_the_weights(tiny_pte):
+    settings = simulation_of(tiny_pte()).quantized.model.settings
+    narrow = replace(settings, kv_bits=8)
+    blocks = replace(narrow, scheme="16a4w", weights={"lm_head": "lpbq32"})
+    channels = replace(blocks, weights={"lm_head": "int4"})
+    assert max_kl(settings) < max_kl(narrow) < max_kl(blocks) < max_kl(channels) <= 1

@@ -1,0 +1,48 @@
+"""`llm.eval` on the emulator, and how it tells a lowering fault from a quantization fault."""
+
+import numpy as np
+import pytest
+from eval_support import altered, evaluated
+
+from llm.errors import UserError
+from llm.quality import host
+
+
+def on_htp(capfd, path, *arguments, **options):
+    return evaluated(capfd, path, "--backend", "htp", "--tokens", 40, *arguments, **options)
+
+
+def test_both_graphs_and_generation_follow_the_simulation(tiny_pte, capfd):
+    result = on_htp(capfd, tiny_pte(), "--generate", 4, "--min-agreement", 45, "--strict")
+
+    prefill, decode = result["graphs"]["prefill"], result["graphs"]["decode"]
+    assert (prefill["sim_htp"]["tokens"], decode["sim_htp"]["tokens"]) == (40, 4)
+    assert result["sqnr_db"] == prefill["float_htp"]["sqnr_db"] != prefill["float_sim"]["sqnr_db"]
+    (turn,) = result["generation"]
+    assert turn["replies"]["htp"]["ids"] == turn["replies"]["sim"]["ids"]
+    assert not result["twin"]
+
+
+def test_a_file_that_computes_something_else_has_a_lowering_fault(tiny_pte, tmp_path, capfd):
+    def backwards(sines):
+        return (~np.frombuffer(sines, np.uint16)).tobytes()
+
+    broken = altered(tiny_pte(), tmp_path / "x.pte", "sin", backwards)
+    result = on_htp(capfd, broken, "--min-agreement", 45, "--strict", status=3)
+
+    assert result["verdict"]["faults"] == ["lowering"]
+    assert [miss.split()[0] for miss in result["missed"]] == ["--min-agreement"] * 2 + ["--strict:"]
+
+
+def test_a_device_build_runs_as_its_emulator_twin(tiny_pte, capfd, cache):
+    build = tiny_pte(emulator=False, context=(64, 128))
+    result = on_htp(capfd, build, "--min-agreement", 45)
+
+    assert result["twin"] and "emulator twin" in result["stderr"] + result["title"]
+    assert "at context 64" in result["stderr"]
+    assert not list(cache.glob("eval-*"))
+
+
+def test_the_runners_error_is_passed_on(tiny_pte):
+    with host.open_runner(tiny_pte()) as runner, pytest.raises(UserError, match="no step of 7"):
+        runner.run(["--prompt", "hello", "--step-tokens", "7"])
