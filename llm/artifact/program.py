@@ -4,13 +4,16 @@ Nearly every method is a single call, to the QNN delegate or to the embedding op
 written out directly: tracing it would take a second for each method, and give the same.
 """
 
+import math
 from collections.abc import Sequence
 from typing import BinaryIO
 
+import torch
 from executorch.exir import schema
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.scalar_type import ScalarType
+from executorch.exir.tensor import scalar_type_enum
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
 from llm.qnn.ir import Segment, Value
@@ -32,7 +35,7 @@ class Program:
 
     def add_embedding(self, method: str, rows: int, bits: int, output: Value) -> None:
         assert output.encoding
-        tokens, width = output.shape[-2:]
+        tokens, width = math.prod(output.shape[:-1]), output.shape[-1]
         values = [
             _tensor(ScalarType.CHAR if bits == 8 else ScalarType.SHORT, [rows, width]),
             _tensor(ScalarType.FLOAT, [rows]),
@@ -89,7 +92,8 @@ class Program:
 
 
 def _activation(value: Value) -> schema.Tensor:
-    assert value.encoding
+    if value.encoding is None:
+        return _tensor(scalar_type_enum(getattr(torch, str(value.dtype))), value.shape)
     return _tensor(ScalarType.BYTE if value.encoding.bits == 8 else ScalarType.UINT16, value.shape)
 
 

@@ -1,67 +1,20 @@
 """The model, written once: a decoder block with Hugging Face's names and static shapes.
 
-Llama, Qwen2 and Qwen3 are settings of it. With T new tokens and S cache slots:
+Llama, Qwen2 and Qwen3 are settings of it. With T new tokens, laid out as H rows of W, and S slots:
 
-    x        [1, 1, T, hidden]             cos, sin   [1, 1, T, head_dim / 2]
-    mask     [1, 1, T, S + T], added       k, v cache [1, kv_heads, S, head_dim]
+    x      [1, H, W, hidden]          cos, sin  [1, H, W, head_dim]
+    mask   [1, H, W, S + T], added    k_cache   [1, kv_heads, head_dim, S]
+                                      v_cache   [1, kv_heads, S, head_dim]
+
+Keys are cached transposed, as their product reads them: that saves a tenth of a decode step.
 """
 
-import torch
 from torch import Tensor, nn
 
 from llm.checkpoint.config import ModelConfig
-from llm.model.marks import cached, named
-
-
-def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
-    """A layer without storage: one block serves all layers, each of which brings its weights."""
-    return nn.Linear(inputs, outputs, bias, device="meta")
-
-
-def norm(width: int, config: ModelConfig) -> nn.RMSNorm:
-    return nn.RMSNorm(width, config.norm_eps, device="meta")
-
-
-class Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = c = config
-        self.q_proj = linear(c.hidden, c.heads * c.head_dim, c.qkv_bias)
-        self.k_proj = linear(c.hidden, c.kv_heads * c.head_dim, c.qkv_bias)
-        self.v_proj = linear(c.hidden, c.kv_heads * c.head_dim, c.qkv_bias)
-        self.o_proj = linear(c.heads * c.head_dim, c.hidden, c.o_bias)
-        if c.qk_norm:
-            self.q_norm = norm(c.head_dim, c)
-            self.k_norm = norm(c.head_dim, c)
-
-    def heads(self, x: Tensor, count: int) -> Tensor:
-        return x.reshape(1, -1, count, self.config.head_dim).permute(0, 2, 1, 3)
-
-    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, name: str) -> Tensor:
-        a, b = x.split(self.config.head_dim // 2, dim=-1)
-        return torch.cat([named(a * cos - b * sin, name), b * cos + a * sin], dim=-1)
-
-    def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, k_cache: Tensor, v_cache: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        c, tokens = self.config, x.shape[2]
-        q = self.heads(self.q_proj(x), c.heads)
-        k = self.heads(self.k_proj(x), c.kv_heads)
-        v = self.heads(self.v_proj(x), c.kv_heads)
-        if c.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q = self.rope(q, cos, sin, "q_rope")
-        k = named(cached(self.rope(k, cos, sin, "k_rope")), "keys")
-        v = named(cached(v), "values")
-
-        rows = c.heads // c.kv_heads * tokens
-        keys = torch.cat([k_cache, k], dim=2).permute(0, 1, 3, 2)
-        scores = named(q.reshape(1, c.kv_heads, rows, c.head_dim) @ keys, "scores")
-        scores = named(scores.reshape(1, c.heads, tokens, -1) + mask, "masked")
-        shares = scores.softmax(-1).reshape(1, c.kv_heads, rows, -1)
-        mixed = named(shares @ torch.cat([v_cache, v], dim=2), "mixed")
-        mixed = mixed.reshape(1, c.heads, tokens, c.head_dim).permute(0, 2, 1, 3)
-        return self.o_proj(mixed.reshape(1, 1, tokens, -1)), k, v
+from llm.model.attention import Attention
+from llm.model.layers import linear, norm
+from llm.model.marks import named
 
 
 class MLP(nn.Module):

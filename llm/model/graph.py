@@ -15,12 +15,15 @@ from llm.errors import UserError
 from llm.model import marks
 
 
+CONVERSIONS = ("linear_input", "linear_output", "cached")  # where only the width may change
+
+
 @dataclass(eq=False)
 class Node:
     """One value. Nodes in `args` and `kwargs` stand for their values.
 
     `op` is "input", "constant", "linear" or "rms_norm" (whose weights go by the node's name),
-    "linear_input" or "cached" (where the width may change), or else the name of `call`.
+    one of `CONVERSIONS`, or else the name of `call`.
     """
 
     name: str
@@ -33,10 +36,12 @@ class Node:
     def __repr__(self) -> str:
         return self.name
 
+    def __post_init__(self) -> None:
+        self._sources: list[Node] = []
+        self.arguments(self._sources.append)
+
     def sources(self) -> list["Node"]:
-        found: list[Node] = []
-        self.arguments(found.append)
-        return found
+        return self._sources
 
     def arguments(self, value: Callable[["Node"], Any]) -> tuple[Any, Any]:
         """`args` and `kwargs` with `value(node)` in place of each node."""
@@ -96,8 +101,7 @@ def trace(module: nn.Module) -> Graph:
     taken: Counter[str] = Counter()
 
     def unique(source: torch.fx.Node, name: str) -> str:
-        scopes = [path for path, _ in source.meta.get("nn_module_stack", {}).values()]
-        name = ".".join([*scopes[-1:], name])
+        name = _scoped(source, name)
         taken[name] += 1
         return name if taken[name] == 1 else f"{name}_{taken[name] - 1}"
 
@@ -109,7 +113,7 @@ def trace(module: nn.Module) -> Graph:
         if target is marks.named:
             known[source] = args[0]
             if args[0].module is None and args[0].op != "input":
-                args[0].name = unique(source, args[1])
+                args[0].name = _scoped(source, args[1])
             continue
         if source.op == "placeholder":
             node = Node(target, "input")
@@ -122,13 +126,25 @@ def trace(module: nn.Module) -> Graph:
                 if args[0] not in linear_inputs:
                     linear_inputs[args[0]] = Node(f"{target}.input", "linear_input", args)
                     nodes.append(linear_inputs[args[0]])
-                node = Node(target, "linear", (linear_inputs[args[0]],), module=leaf)
+                nodes.append(Node(target, "linear", (linear_inputs[args[0]],), module=leaf))
+                node = Node(f"{target}.output", "linear_output", (nodes[-1],))
         else:
+            if target is marks.cached and args[0].op == "linear_output":
+                args = args[0].args  # one conversion is enough
             call = _method(target) if source.op == "call_method" else target
             node = Node(unique(source, op_name(target)), op_name(target), args, dict(kwargs), call)
         known[source] = node
         nodes.append(node)
-    return Graph(nodes, [known[output] for output in end.args[0]])
+    outputs = [known[output] for output in end.args[0]]
+    used = set(outputs)
+    for node in reversed(nodes):
+        used.update(node.sources() if node in used else ())
+    return Graph([node for node in nodes if node in used or node.op == "input"], outputs)
+
+
+def _scoped(source: torch.fx.Node, name: str) -> str:
+    scopes = [path for path, _ in source.meta.get("nn_module_stack", {}).values()]
+    return ".".join([*scopes[-1:], name])
 
 
 def _constant(name: str, value: torch.Tensor) -> Node:

@@ -1,11 +1,14 @@
-"""Marks that a block puts on its tensors. In float they do nothing; tracing reads them."""
+"""What a block says beyond torch's ops. Tracing keeps each of these calls whole."""
 
 import torch.fx
 from torch import Tensor
 
 
 def named(x: Tensor, name: str) -> Tensor:
-    """Gives `x` the name by which encodings and reports know it, within its module."""
+    """Gives `x` the name by which encodings and reports know it, within its module.
+
+    Tensors of one name share an encoding.
+    """
     if isinstance(x, torch.fx.Proxy):
         return x.tracer.create_proxy("call_function", named, (x, name), {})
     return x
@@ -16,3 +19,10 @@ def cached(x: Tensor) -> Tensor:
     if isinstance(x, torch.fx.Proxy):
         return x.tracer.create_proxy("call_function", cached, (x,), {})
     return x
+
+
+def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """One op, since HTP can fuse the two."""
+    if isinstance(scores, torch.fx.Proxy):
+        return scores.tracer.create_proxy("call_function", masked_softmax, (scores, mask), {})
+    return (scores + mask).softmax(-1)

@@ -26,7 +26,8 @@ def _frequencies(config: ModelConfig) -> Tensor:
 
 def rope_rows(config: ModelConfig, start: int, tokens: int) -> tuple[Tensor, Tensor]:
     angles = torch.arange(start, start + tokens).float()[:, None] * _frequencies(config)
-    return angles.cos()[None, None], angles.sin()[None, None]
+    cos, sin = angles.cos()[None, None], angles.sin()[None, None]
+    return torch.cat([cos, cos], dim=3), torch.cat([-sin, sin], dim=3)
 
 
 def causal_mask(past: int, tokens: int) -> Tensor:

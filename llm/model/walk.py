@@ -94,12 +94,12 @@ def examples(graph: Graph, inputs: Sequence[Tensor]) -> dict[Node, Any]:
 
 def empty_cache(config: ModelConfig, slots: int = 0) -> KeysValues:
     zeros = torch.zeros(1, config.kv_heads, slots, config.head_dim)
-    return zeros, zeros
+    return zeros.mT, zeros
 
 
 def block_inputs(config: ModelConfig, x: Tensor, cache: KeysValues) -> list[Tensor]:
     """A block's inputs for the tokens `x`, `[tokens, hidden]`, that follow a full cache."""
-    past, tokens = cache[0].shape[2], len(x)
+    past, tokens = cache[1].shape[2], len(x)
     return [x[None, None], *rope_rows(config, past, tokens), causal_mask(past, tokens), *cache]
 
 
@@ -116,6 +116,6 @@ def run_block(
     outputs = []
     for chunk in x.split(_CHUNK):
         y, k, v = Walk(graph, weights, block_inputs(config, chunk, cache), visit, product).finish()
-        cache = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
+        cache = torch.cat([cache[0], k], dim=3), torch.cat([cache[1], v], dim=2)
         outputs.append(y.reshape(chunk.shape))
     return torch.cat(outputs), cache

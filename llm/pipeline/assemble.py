@@ -74,13 +74,16 @@ def _describe(
 ) -> dict[str, Any]:
     model = simulation.quantized.model
     config, logits = model.config, simulation.encodings[-1][HEAD]
-    shape = {"outer": config.kv_heads, "inner": config.head_dim}
+    shapes = [
+        {"outer": config.kv_heads * config.head_dim, "inner": 1},
+        {"outer": config.kv_heads, "inner": config.head_dim},
+    ]
     return {
         "cache": [
             {"name": name, "update": update, **shape, "bytes": e.bits // 8, "fill": e.zero_point}
             for i in range(config.layers)
-            for (name, update), e in zip(
-                cache_names(i), _cache_encodings(simulation, i), strict=True
+            for (name, update), shape, e in zip(
+                cache_names(i), shapes, _cache_encodings(simulation, i), strict=True
             )
         ],
         "mask": {

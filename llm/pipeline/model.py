@@ -5,15 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from llm import corpus
 from llm.artifact.chat import chat_format, prefix_id
 from llm.artifact.tokenizer import pack_tokenizer
 from llm.checkpoint import Checkpoint
 from llm.checkpoint.config import ModelConfig
+from llm.model.attention import Attention
 from llm.model.block import Head
 from llm.model.graph import Graph, trace
 from llm.model.variants import make_block
 from llm.pipeline.settings import Settings
+from llm.quant import prepare
+from llm.quant.transforms.channels import Channels
 
 _VOCABULARY_ROWS = 8192
 
@@ -38,6 +43,15 @@ class Model:
     @functools.cached_property
     def block(self) -> Graph:
         return trace(make_block(self.settings.block, self.config))
+
+    @functools.cached_property
+    def stacked_block(self) -> Graph:
+        """The same block, arranged for a few tokens."""
+        block = make_block(self.settings.block, self.config)
+        for module in block.modules():
+            if isinstance(module, Attention):
+                module.stacked = True
+        return trace(block)
 
     @functools.cached_property
     def head(self) -> Graph:
@@ -68,6 +82,10 @@ class Model:
         length = min(length, self.config.max_positions) - 1
         tokenizer = self.checkpoint.tokenizer()
         return corpus.sequences(self.documents, tokenizer, self.prefix_id, length, budget)
+
+    def level(self, layer: int, weights: dict[str, Tensor], channels: Channels) -> None:
+        widths = self.settings.formats(layer), self.settings.input_bits(layer)
+        prepare.level(weights, channels, self.config, self.settings.methods, *widths)
 
     def vocabulary_parts(self) -> list[slice]:
         """The embedding and the head are too large to hold in float, and go in these rows."""

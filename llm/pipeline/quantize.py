@@ -22,7 +22,7 @@ from llm.quant import prepare
 from llm.quant.gptq import Rounder
 from llm.quant.rounding import prefixed, round_gptq, round_matrix, round_nearest
 from llm.quant.scheme import EMBEDDING, HEAD
-from llm.quant.transforms.channels import ChannelPeaks
+from llm.quant.transforms.channels import Channels
 from llm.quant.weights import dequantize
 
 _LENGTH = 512  # of a sequence; what a weight sees hardly changes further on
@@ -37,7 +37,7 @@ def quantize(model: Model) -> list[Entry]:
         "checkpoint": model.checkpoint.fingerprint(),
         "block": model.block.describe(),
         "methods": asdict(settings.methods),
-        "weights": settings.weights,
+        "widths": [settings.weights, settings.inputs],
         "text": [model.prefix_id, sequences],
     }
     lengths = [len(sequence) for sequence in sequences]
@@ -77,10 +77,10 @@ def _block(model: Model, layer: int, lengths: list[int], state: Tensors, path: P
     weights = prepare.block_weights(model.checkpoint, methods, layer)
     run = functools.partial(run_block, graph, config, weights)
 
-    peaks = ChannelPeaks()
+    channels = Channels()
     _, cache = run(state["prefix"], empty_cache(config))
-    ideal = [run(x, cache, peaks, gemm.rough)[0] for x in state["ideal"].split(lengths)]
-    prepare.level(weights, peaks, config, methods)
+    ideal = [run(x, cache, channels, gemm.rough)[0] for x in state["ideal"].split(lengths)]
+    model.level(layer, weights, channels)
     prefix, cache = run(state["prefix"], empty_cache(config))
     after = {"prefix": prefix, "ideal": torch.cat(ideal)}
     del ideal
@@ -95,7 +95,9 @@ def _block(model: Model, layer: int, lengths: list[int], state: Tensors, path: P
         after["real"] = torch.cat([walk.finish()[0].flatten(0, -2) for walk in real])
     else:
         stored = round_nearest(weights, model.settings.formats(layer))
-    save(stored | prefixed("peaks", peaks) | {"prefix.k": cache[0], "prefix.v": cache[1]}, path)
+    save(
+        stored | prefixed("channels", channels) | {"prefix.k": cache[0], "prefix.v": cache[1]}, path
+    )
     return after
 
 

@@ -14,7 +14,7 @@ from llm.pipeline.sweep import load
 from llm.quant import prepare
 from llm.quant.rounding import restore, within
 from llm.quant.scheme import HEAD
-from llm.quant.transforms.channels import ChannelPeaks
+from llm.quant.transforms.channels import Channels
 from llm.quant.weights import dequantize
 
 
@@ -34,8 +34,7 @@ class Quantized:
         """The same block, transformed but not rounded."""
         model = self.model
         weights = prepare.block_weights(model.checkpoint, model.settings.methods, layer)
-        peaks = ChannelPeaks(within("peaks", load(self.entries[1 + layer])))
-        prepare.level(weights, peaks, model.config, model.settings.methods)
+        model.level(layer, weights, Channels(within("channels", load(self.entries[1 + layer]))))
         return weights
 
     def prefix_cache(self, layer: int) -> KeysValues:

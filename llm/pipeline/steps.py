@@ -9,8 +9,12 @@ from llm.model.walk import block_inputs, empty_cache, examples
 from llm.pipeline.quantized import Quantized
 from llm.qnn.ir import CpuOp, Op, Segment, Value
 from llm.qnn.lower import Layer, cut, lower
+from llm.qnn.rules import TILE_ROWS
 from llm.quant.ranges import Encodings, mask_encoding
 from llm.quant.scheme import HEAD
+
+
+_FEW = 16  # up to this many tokens, attention stacks its heads
 
 
 @dataclass(frozen=True)
@@ -36,15 +40,20 @@ def lower_step(
     context: int,
 ) -> Step:
     model = quantized.model
-    graph, config = model.block, model.config
-    slots = context
+    config, stacked = model.config, tokens <= _FEW
+    graph = model.stacked_block if stacked else model.block
+    # Slots and tokens add up to the context, to fill whole tiles. Only the step that checks guesses
+    # goes over: it alternates with decoding, so the two must lay the cache out alike.
+    slots = context - (1 if tokens == model.settings.verify else tokens)
     inputs = block_inputs(config, torch.zeros(tokens, config.hidden), empty_cache(config, slots))
+    rows = TILE_ROWS if not stacked and tokens % TILE_ROWS == 0 else 1
+    inputs[:4] = [x.reshape(1, rows, tokens // rows, -1) for x in inputs[:4]]
     shapes = examples(graph, inputs)
-    x_shape, rope_shape, _, mask_shape, cache_shape, _ = (tuple(x.shape) for x in inputs)
+    x_shape, rope_shape, _, mask_shape, *cache_shapes = (tuple(x.shape) for x in inputs)
     embedded = x = Value("hidden0", x_shape, encodings[0]["output"])
     positions = [
         *(Value(f"rows:{name}", rope_shape, encodings[1][name]) for name in ("cos", "sin")),
-        Value("mask", mask_shape, mask_encoding(graph, encodings[1:-1])),
+        Value("mask", mask_shape, mask_encoding(model.block, encodings[1:-1])),
     ]
     segments: list[Segment] = []
     for index, shard in enumerate(shards):
@@ -55,8 +64,8 @@ def lower_step(
             bits = {name: format.bits for name, format in model.settings.formats(i).items()}
             names, updates = zip(*cache_names(i), strict=True)
             caches = [
-                Value(name, cache_shape, own[node.name])
-                for name, node in zip(names, graph.inputs[-2:], strict=True)
+                Value(name, shape, own[node.name])
+                for name, shape, node in zip(names, cache_shapes, graph.inputs[-2:], strict=True)
             ]
             layer = Layer(f"layers.{i}", entry.path, entry.digest, bits, own)
             added, (x, *new) = lower(graph, shapes, layer, [x, *positions, *caches])

@@ -1,5 +1,6 @@
 """What a rule builds QNN ops with."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -52,6 +53,17 @@ class Builder:
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         return x if x.shape == tuple(shape) else self.op("Reshape", [x], shape, x.encoding)
+
+    def split(self, x: Value, sizes: Sequence[int], dim: int) -> tuple[Value, ...]:
+        if len(sizes) == 1:
+            return (x,)
+        dim %= len(x.shape)
+        parts = tuple(
+            self.value((*x.shape[:dim], n, *x.shape[dim + 1 :]), x.encoding) for n in sizes
+        )
+        ends = list(itertools.accumulate(sizes[:-1]))
+        self.ops.append(Op("Split", (x,), parts, {"axis": dim, "split_index": ends}))
+        return parts
 
     def convert(self, x: Value, encoding: Encoding | None) -> Value:
         return x if x.encoding == encoding else self.op("Convert", [x], x.shape, encoding)

@@ -27,7 +27,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Filter:
-    """A linear layer's rounded weights, or its bias, which stay in the cache until compiled."""
+    """A linear layer's rounded weights, which stay in the cache until they are compiled."""
 
     name: str
     file: Path = field(repr=False)  # the repr is a cache key: the content counts, not the place
@@ -35,7 +35,8 @@ class Filter:
     layer: str
     bits: int
     rows: range
-    bias: bool = False
+    # If given, this stands for the layer's bias, in units of this times each channel's scale.
+    bias_unit: float | None = None
 
 
 @dataclass(frozen=True)

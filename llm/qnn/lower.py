@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 import llm.qnn.rules  # noqa: F401  (fills the table)
 from llm.errors import UserError
-from llm.model.graph import Graph, Node
+from llm.model.graph import CONVERSIONS, Graph, Node
 from llm.model.walk import map_tensors
 from llm.qnn.builder import RULES, Builder, Declined
 from llm.qnn.ir import CpuOp, Filter, Op, Segment, Value
-from llm.quant.ranges import Encodings
+from llm.quant.ranges import MOVES, Encodings
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,13 @@ def lower(
     """One layer's ops and outputs, for the shapes of `examples`."""
     values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
     ops: list[Op | CpuOp] = []
-    for node in graph.nodes:
+    for index, node in enumerate(graph.nodes):
         if node.op == "input":
             continue
-        builder = Builder(
-            f"{layer.name}.{node.name}", examples[node], layer.encodings.get(node.name)
-        )
+        moved = {x.encoding for x in _leaves([values[s] for s in node.sources()], Value)}
+        keeps = node.op in MOVES and node.op not in CONVERSIONS and len(moved) == 1
+        encoding = moved.pop() if keeps else layer.encodings.get(node.name)
+        builder = Builder(f"{layer.name}.{node.name}.{index}", examples[node], encoding)
         args, kwargs = node.arguments(values.__getitem__)
         if not _leaves(examples[node], Tensor):
             values[node] = examples[node]  # a shape, or arithmetic on one
@@ -58,16 +59,15 @@ def lower(
 
 def _weights(node: Node, layer: Layer) -> tuple[Any, ...]:
     """The arguments that a module's rule gets after the input."""
-    if isinstance(node.module, nn.Linear):
-        rows = range(node.module.out_features)
-        stored = layer.file, layer.digest, node.name, layer.bits[node.name], rows
-        name = f"{layer.name}.{node.name}"
-        bias = None if node.module.bias is None else Filter(f"{name}.bias", *stored, bias=True)
-        return Filter(f"{name}.weight", *stored), bias
-    if isinstance(node.module, nn.RMSNorm):
-        with safe_open(layer.file, "pt") as file:
+    if node.module is None:
+        return ()
+    with safe_open(layer.file, "pt") as file:
+        if isinstance(node.module, nn.RMSNorm):
             return file.get_tensor(f"{node.name}.weight").clone(), node.module.eps
-    return ()
+        scales = file.get_tensor(f"{node.name}.scales").clone()
+        bias = None if node.module.bias is None else file.get_tensor(f"{node.name}.bias").clone()
+    stored = layer.file, layer.digest, node.name, layer.bits[node.name], range(len(scales))
+    return Filter(f"{layer.name}.{node.name}.weight", *stored), scales, bias
 
 
 def _apply(b: Builder, node: Node, args: Any, kwargs: Any, values: Mapping[Node, Any]) -> Any:
@@ -120,7 +120,8 @@ def _replaced(value: Any, real: Mapping[Value, Tensor]) -> Any:
 
 def cut(method: str, ops: Sequence[Op | CpuOp], results: Mapping[Value, str]) -> list[Segment]:
     """Segments that alternate between HTP and the CPU. `results` names the buffers to fill."""
-    runs = [tuple(run) for _, run in itertools.groupby(_needed(ops, results), type)]
+    ops = _needed(_without_repeats(ops, results), results)
+    runs = [tuple(run) for _, run in itertools.groupby(ops, type)]
     reads = [
         dict.fromkeys(x for op in run for x in op.inputs if isinstance(x, Value) and x.data is None)
         for run in runs
@@ -138,6 +139,26 @@ def cut(method: str, ops: Sequence[Op | CpuOp], results: Mapping[Value, str]) ->
             )
         )
     return segments
+
+
+def _without_repeats(ops: Sequence[Op | CpuOp], results: Mapping[Value, str]) -> list[Op | CpuOp]:
+    """What every head and layer derives from the mask and the RoPE rows is computed once."""
+    first: dict[str, Op] = {}
+    same: dict[Any, Any] = {}
+    kept: list[Op | CpuOp] = []
+    for op in ops:
+        op = replace(op, inputs=tuple(same.get(x, x) for x in op.inputs))
+        if isinstance(op, Op) and not any(y in results for y in op.outputs):
+            inputs = [
+                replace(x, name="") if getattr(x, "data", None) else x.name for x in op.inputs
+            ]
+            outputs = [replace(y, name="") for y in op.outputs]
+            twin = first.setdefault(repr((op.type, op.package, op.params, inputs, outputs)), op)
+            if twin is not op:
+                same.update(zip(op.outputs, twin.outputs, strict=True))
+                continue
+        kept.append(op)
+    return kept
 
 
 def _needed(ops: Sequence[Op | CpuOp], results: Mapping[Value, str]) -> list[Op | CpuOp]:

@@ -1,34 +1,67 @@
 """The table of rules: how each op of a traced block is written in QNN's ops."""
 
-import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from llm.model.graph import CONVERSIONS
 from llm.qnn.builder import Builder, Declined, register_rule
 from llm.qnn.ir import Filter, Op, Value
 from llm.quant.encoding import Encoding
+from llm.quant.ranges import MASK_MARGIN, masked
+
+
+TILE_ROWS = 8  # HTP's tiles are 8 rows high, so tokens laid out in one row fill an eighth of them
+_TILE_COLUMNS = 4  # of 16-bit values
+_LARGEST_HEAD = 256
 
 
 @register_rule("linear")
-def linear(b: Builder, x: Value, weight: Filter, bias: Filter | None) -> Value:
+def linear(b: Builder, x: Value, weight: Filter, scales: Tensor, bias: Tensor | None) -> Value:
     if len(x.shape) != 4:
         raise Declined
-    inputs: list[Value | Filter] = [x, weight, *([bias] if bias else [])]
-    ones, no_padding = [1, 1], [[0, 0], [0, 0]]
-    return b.op("Conv2d", inputs, stride=ones, dilation=ones, pad_amount=no_padding, group=1)
+    assert x.encoding and b.encoding
+
+    def convolve(encoding: Encoding, *filters: Filter) -> Value:
+        ones, no_padding = [1, 1], [[0, 0], [0, 0]]
+        params: dict[str, Any] = {"stride": ones, "dilation": ones, "pad_amount": no_padding}
+        return b.op("Conv2d", [x, *filters], b.shape, encoding, group=1, **params)
+
+    if bias is None:
+        return convolve(b.encoding, weight)
+    # HTP adds a bias to the integer sums, whatever encoding it is given. One too large for them,
+    # as Qwen2's key biases can be, takes an op of its own.
+    if (bias / scales).abs().max() / x.encoding.scale < 2**30:
+        as_bias = replace(weight, name=f"{weight.name}.bias", bias_unit=x.encoding.scale)
+        return convolve(b.encoding, weight, as_bias)
+    low, high = b.encoding.low - bias.max().item(), b.encoding.high - bias.min().item()
+    product = convolve(Encoding.covering(low, high, b.encoding.bits), weight)
+    wide = b.convert(product, Encoding.covering(low, high, 16))
+    total = Encoding.covering(b.encoding.low, b.encoding.high, 16) if b.encoding.bits < 16 else None
+    return b.convert(b.op("ElementWiseAdd", [wide, b.constant(bias)], encoding=total), b.encoding)
 
 
 @register_rule("rms_norm")
 def rms_norm(b: Builder, x: Value, gain: Tensor, eps: float) -> Value:
     assert b.encoding
     bias = b.constant(torch.zeros_like(gain), Encoding(16, b.encoding.scale, 0))
-    return b.op("RmsNorm", [x, b.constant(gain), bias], epsilon=eps, axes=[len(x.shape) - 1])
+    weights, axes = [b.constant(gain), bias], [len(x.shape) - 1]
+    # One RmsNorm runs on one thread. A column of tiles each lets a chunk's norm use them all.
+    pieces = x.shape[2] // _TILE_COLUMNS if _tiled(x) and len(gain) > _LARGEST_HEAD else 1
+    parts = b.split(x, [x.shape[-2] // pieces] * pieces, -2)
+    return concatenate(
+        b, [b.op("RmsNorm", [p, *weights], p.shape, epsilon=eps, axes=axes) for p in parts], -2
+    )
 
 
-@register_rule("linear_input", "cached", "contiguous")
+def _tiled(x: Value) -> bool:
+    return len(x.shape) == 4 and x.shape[1] == TILE_ROWS and x.shape[2] % _TILE_COLUMNS == 0
+
+
+@register_rule(*CONVERSIONS, "contiguous")
 def convert(b: Builder, x: Value) -> Value:
     return b.convert(x, b.encoding)
 
@@ -74,6 +107,21 @@ def softmax(b: Builder, x: Value, dim: int, **_: Any) -> Value:
     return b.op("Softmax", [x], axis=len(x.shape) - 1)
 
 
+@register_rule("masked_softmax")
+def masked_softmax(b: Builder, scores: Value, mask: Value) -> Value:
+    assert scores.encoding
+    wider = masked(scores.encoding)
+    if not _tiled(scores):
+        return softmax(b, b.op("ElementWiseAdd", [scores, mask], encoding=wider), -1)
+    # HTP fuses exactly this pattern. It saves a chunk 4% of its cycles, and costs a single token.
+    visible = b.value(mask.shape, None, dtype="bool")
+    b.ops.append(Op("ElementWiseEqual", (mask, b.constant(0.0, mask.encoding)), (visible,), {}))
+    column = (*scores.shape[:-1], 1)
+    least = b.op("ReduceMin", [scores], column, scores.encoding, axes=[3], keep_dims=True)
+    floor = b.op("ElementWiseAdd", [least, b.constant(-MASK_MARGIN)], column, wider)
+    return softmax(b, b.op("ElementWiseSelect", [visible, scores, floor], encoding=wider), -1)
+
+
 @register_rule("matmul")
 def matmul(b: Builder, x: Value, y: Value) -> Value:
     return b.op("MatMul", [x, y])
@@ -107,9 +155,4 @@ def concatenate(b: Builder, tensors: Sequence[Value], dim: int = 0) -> Value:
 
 @register_rule("split", "chunk")
 def split(b: Builder, x: Value, _: Any, dim: int = 0) -> tuple[Value, ...]:
-    if len(b.example) == 1:
-        return (x,)
-    parts = tuple(b.value(part.shape, x.encoding) for part in b.example)
-    ends = list(itertools.accumulate(part.shape[dim] for part in parts))
-    b.ops.append(Op("Split", (x,), parts, {"axis": dim % len(x.shape), "split_index": ends[:-1]}))
-    return parts
+    return b.split(x, [part.shape[dim] for part in b.example], dim)

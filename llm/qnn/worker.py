@@ -10,7 +10,7 @@ import signal
 import sys
 from pathlib import Path
 
-from llm.qnn import estimate, sdk
+from llm.qnn import estimate, sdk, tuning
 from llm.qnn.wrappers import Wrappers
 
 _PR_SET_PDEATHSIG = 1
@@ -24,12 +24,18 @@ def _compile(folder: Path) -> int:
     manager = sdk.binding().QnnManager(options)
     if manager.InitBackend().value or manager.InitContext(names).value:
         return 1
+
+    def log() -> str:
+        libc.fflush(None)
+        return (folder / "log").read_text(errors="replace")
+
+    if not tuning.widen_shared_tiles(log(), names):
+        print("this QNN did not take the tile size for shared weights")
     wrappers = Wrappers()
     context = manager.Compile(names, [wrappers.graph(segment) for segment in segments])
     if not len(context):  # a failed compilation raises nothing
         return 1
-    libc.fflush(None)
-    costs = estimate.costs((folder / "log").read_text(errors="replace"), len(names))
+    costs = estimate.costs(log(), len(names))
     (folder / "context").write_bytes(context.data)
     manager.DestroyContext()
     manager.Destroy()

@@ -48,7 +48,9 @@ class Wrappers:
         return self._tensor(x.name, "STATIC", spec[3].shape, spec, copy=False)
 
     def _activation(self, name: str, kind: str, value: Value) -> Any:
-        assert value.encoding
+        if value.encoding is None:
+            flags = "BOOL_8", "UNDEFINED", {}, np.array([])
+            return self._tensor(name, kind, value.shape, flags, copy=False)
         bits = value.encoding.bits
         encoding = {"scale": value.encoding.scale, "offset": -value.encoding.zero_point}
         data = np.frombuffer(value.data or b"", f"<u{bits // 8}")
@@ -71,20 +73,20 @@ class Wrappers:
         )
 
     def _read(self, x: Filter) -> _Spec:
+        parts = ["scales", "bias"] if x.bias_unit else ["scales", "values", "multipliers"]
         with safe_open(x.file, "np") as file:
             stored = {
                 part: file.get_slice(f"{x.layer}.{part}")[x.rows.start : x.rows.stop]
-                for part in (["bias"] if x.bias else ["values", "scales", "multipliers"])
-                if f"{x.layer}.{part}" in file.keys()  # noqa: SIM118  (it is no dictionary)
+                for part in parts
+                if f"{x.layer}.{part}" in set(file.keys())
             }
-        if x.bias:
-            scale = max(float(np.abs(stored["bias"]).max()), 1e-6) / 2**30
-            data = np.round(stored["bias"] / scale).astype(np.int32)
-            return "SFIXED_POINT_32", "SCALE_OFFSET", {"scale": scale, "offset": 0}, data
+        scales = np.zeros(len(x.rows), [("scale", np.float32), ("offset", np.int32)])
+        scales["scale"] = stored["scales"] * (x.bias_unit or 1)
+        if x.bias_unit:
+            data = np.round(stored["bias"] / scales["scale"]).astype(np.int32)
+            return "SFIXED_POINT_32", "AXIS_SCALE_OFFSET", {"axis": 0, "scale_offset": scales}, data
 
         hwio = np.ascontiguousarray(stored["values"].T)[None, None]
-        scales = np.zeros(len(x.rows), [("scale", np.float32), ("offset", np.int32)])
-        scales["scale"] = stored["scales"]
         if x.bits > 4:
             encoding = {"axis": 3, "scale_offset": scales}
             return f"SFIXED_POINT_{x.bits}", "AXIS_SCALE_OFFSET", encoding, hwio

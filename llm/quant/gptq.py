@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from llm.model import gemm
+from llm.quant.outliers import token_weights
 from llm.quant.weights import Grid
 
 # Shares of the Hessian's mean diagonal. They keep the fit from learning the calibration text.
 _DAMPING = 0.01
 _REFIT_DAMPING = 0.1
 _BATCH = 128
+REFIT = True
 
 
 class Rounder:
@@ -22,9 +24,12 @@ class Rounder:
     `inputs`, `[tokens, width]`, come from the quantized model, and `ideal` from the float one.
     """
 
-    def __init__(self, inputs: Tensor, ideal: Tensor) -> None:
-        self._inputs = inputs.T.contiguous()
-        self._drift = (ideal - inputs).T
+    def __init__(self, inputs: Tensor, ideal: Tensor, weights: Tensor | None = None) -> None:
+        """Takes over both tensors. `weights` says how much each token counts."""
+        own = token_weights(torch.maximum(inputs.norm(dim=1), ideal.norm(dim=1)))
+        self._weights = (own if weights is None else torch.minimum(own, weights))[:, None]
+        self._drift = ideal.sub_(inputs).mul_(self._weights).T
+        self._inputs = inputs.mul_(self._weights).T
         hessian = _gram(inputs)
         level = hessian.diagonal().mean().clamp(min=1e-12)
         self.importance = hessian.diagonal() + _DAMPING * level
@@ -42,12 +47,14 @@ class Rounder:
 
         A layer that adds to the residual stream can also cancel the error already in it.
         """
+        if not REFIT:
+            return weight
         if len(weight) > weight.shape[1]:
             pull = gemm.rough(weight, gemm.rough(self._inputs, self._drift))
         else:
             pull = gemm.rough(gemm.rough(weight, self._drift.T), self._inputs)
         if residual_error is not None:
-            pull += gemm.rough(residual_error.T, self._inputs)
+            pull += gemm.rough((residual_error * self._weights).T, self._inputs)
         return weight + torch.cholesky_solve(pull.T, self._ridge).T
 
     def round(self, weight: Tensor, grid: Grid) -> Tensor:

@@ -7,7 +7,8 @@ from llm.checkpoint.config import ModelConfig
 from llm.model.block import load_block
 from llm.quant.hadamard import rotate
 from llm.quant.methods import Methods
-from llm.quant.transforms.channels import ChannelPeaks
+from llm.quant.scheme import WeightFormat
+from llm.quant.transforms.channels import Channels
 from llm.quant.transforms.fold_norms import fold_norms
 from llm.quant.transforms.rotate_residual import rotate_residual
 from llm.quant.transforms.rotate_values import rotate_values
@@ -44,14 +45,19 @@ def block_weights(checkpoint: Checkpoint, methods: Methods, layer: int) -> dict[
 
 
 def level(
-    weights: dict[str, Tensor], peaks: ChannelPeaks, config: ModelConfig, methods: Methods
+    weights: dict[str, Tensor],
+    channels: Channels,
+    config: ModelConfig,
+    methods: Methods,
+    formats: dict[str, WeightFormat],
+    input_bits: dict[str, int],
 ) -> None:
     """The remaining transforms, from what `block_weights` did on the calibration text."""
     if methods.scale_mlp:
-        scale_mlp(weights, peaks)
+        scale_mlp(weights, channels, formats["mlp.down_proj"], input_bits)
     if methods.scale_keys:
-        scale_keys(weights, peaks, config)
+        scale_keys(weights, channels, config)
     if methods.scale_values:
-        scale_values(weights, peaks, config)
+        scale_values(weights, channels, config)
     if methods.rotate_values:
         rotate_values(weights, config)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm.model.graph import Graph, Node
+from llm.model.graph import CONVERSIONS, Graph, Node
 from llm.model.walk import map_tensors
 from llm.quant.encoding import SIGNED_UNIT, UNIT, Encoding
 
@@ -16,15 +16,16 @@ Encodings = dict[str, Encoding]
 # Ops that only move values, and so keep their input's encoding.
 MOVES = frozenset(
     {"reshape", "view", "flatten", "squeeze", "unsqueeze", "contiguous", "permute", "transpose"}
-    | {"split", "chunk", "getitem", "cat", "linear_input", "cached"}
+    | {"split", "chunk", "getitem", "cat", *CONVERSIONS}
 )
-_FIXED_BY_OP = {"softmax": UNIT, "sigmoid": UNIT, "tanh": SIGNED_UNIT}
+_FIXED_BY_OP = {"softmax": UNIT, "masked_softmax": UNIT, "sigmoid": UNIT, "tanh": SIGNED_UNIT}
 _FIXED_BY_INPUT = {"cos": SIGNED_UNIT, "sin": SIGNED_UNIT}
 
-# 16-bit ranges reach this far beyond all that calibration saw, for text unlike the corpus.
-HEADROOM = 1.5
+# For text unlike the corpus, a 16-bit range reaches well beyond what 999 rows in 1,000 need, and a
+# little beyond the largest, which may already be a hundred times that.
+_HEADROOM, _PEAK_HEADROOM = 2.0, 1.15
 # Masked scores saturate this far below the lowest real one, where softmax gives exactly zero.
-_MASK_MARGIN = 20.0
+MASK_MARGIN = 20.0
 
 
 class Observer:
@@ -46,14 +47,19 @@ class Observer:
         self._extremes: dict[Node, list[Tensor]] = defaultdict(list)
         self._counts: dict[Node, int] = defaultdict(int)
         self._watched: set[Node] = set()
-        self._masked = {u for n in graph.inputs if n.name == "mask" for u in graph.users[n]}
+        self._by_name: dict[str, Node] = {}
         caches = graph.inputs[len(graph.inputs) - len(graph.outputs) + 1 :]
         for node in graph.nodes:
             if _is_float(examples[node]) and node.name != "mask":
                 self._bits[node] = kv_bits if node.op == "cached" or node in caches else 16
                 if node.op == "linear_input":
                     self._bits[node] = max(input_bits[user.name] for user in graph.users[node])
+                elif node.op == "linear":
+                    # HTP has no product of 8 bits into 16: it would ignore the narrowing.
+                    self._bits[node] = self._bits[node.args[0]]
                 self._place(node)
+                twin = self._by_name.setdefault(node.name, node)
+                self._parent[self._root(node)] = self._root(twin)
         for cache, update in zip(caches, graph.outputs[1:], strict=True):
             self._parent[self._root(update)] = self._root(cache)
         self._symmetric = {self._root(cache) for cache in caches}  # HTP's MatMul demands it
@@ -63,7 +69,7 @@ class Observer:
         fixed = _FIXED_BY_INPUT.get(node.name) if node.op == "input" else _FIXED_BY_OP.get(node.op)
         roots = list(dict.fromkeys(self._root(s) for s in node.sources() if s in self._parent))
         widths = {self._bits[root] for root in roots}
-        if node.op in MOVES and node.op not in ("linear_input", "cached") and len(widths) == 1:
+        if node.op in MOVES and node.op not in CONVERSIONS and len(widths) == 1:
             (self._bits[node],) = widths
         joinable = len(roots) == 1 or not any(root in self._fixed for root in roots)
         if fixed:
@@ -71,7 +77,7 @@ class Observer:
         elif node.op in MOVES and widths == {self._bits[node]} and joinable:
             for member in (node, *roots):
                 self._parent[member] = roots[0]
-        elif node not in self._fixed and node not in self._masked:
+        elif node not in self._fixed:
             self._watched.add(node)
 
     def _root(self, node: Node) -> Node:
@@ -82,11 +88,8 @@ class Observer:
     def __call__(self, node: Node, x: Tensor) -> Tensor:
         if node in self._watched and x.numel():
             root = self._root(node)
-            if self._bits[root] == 16:
-                self._extremes[root].append(torch.stack(x.aminmax())[:, None])
-            else:
-                rows = torch.atleast_2d(x).flatten(0, -2)
-                self._extremes[root].append(torch.stack([rows.amin(1), rows.amax(1)]))
+            rows = torch.atleast_2d(x).flatten(0, -2)
+            self._extremes[root].append(torch.stack([rows.amin(1), rows.amax(1)]))
             self._counts[root] += x.numel()
         return x
 
@@ -97,14 +100,11 @@ class Observer:
         return {node.name: chosen[self._root(node)] for node in self._parent}
 
     def _choose(self, root: Node) -> Encoding:
-        if root in self._masked:
-            scores = self._choose(next(self._root(s) for s in root.sources() if s in self._parent))
-            return Encoding.covering(scores.low - _MASK_MARGIN, scores.high, 16)
         lows, highs = torch.cat(self._extremes[root], dim=1)
         low, high = lows.min().item(), highs.max().item()
         bits, symmetric = self._bits[root], root in self._symmetric
         if bits == 16:
-            return Encoding.covering(low * HEADROOM, high * HEADROOM, bits, symmetric)
+            return Encoding.covering(-_reach(-lows), _reach(highs), bits, symmetric)
 
         def noise(e: Encoding) -> float:
             clipped = (e.low - lows).relu().square() + (highs - e.high).relu().square()
@@ -120,11 +120,21 @@ class Observer:
 CLIP_PENALTY = 4.0
 
 
+def masked(scores: Encoding) -> Encoding:
+    """For scores plus mask. Hidden scores saturate at its bottom."""
+    return Encoding.covering(scores.low - MASK_MARGIN, scores.high, 16)
+
+
 def mask_encoding(graph: Graph, layers: list[Encodings]) -> Encoding:
     """Deep enough to push the highest score of any layer to the bottom of its range."""
-    masked = [u.name for node in graph.inputs if node.name == "mask" for u in graph.users[node]]
-    depth = max(layer[name].high - layer[name].low for layer in layers for name in masked)
-    return Encoding.covering(-depth, 0, 16)
+    names = {node.args[0].name for node in graph.of("masked_softmax")}
+    ranges = [masked(layer[name]) for layer in layers for name in names]
+    return Encoding.covering(-max(e.high - e.low for e in ranges), 0, 16)
+
+
+def _reach(peaks: Tensor) -> float:
+    top = peaks.topk(len(peaks) // 1000 + 1).values
+    return max(top[-1].item() * _HEADROOM, top[0].item() * _PEAK_HEADROOM)
 
 
 def _is_float(value: Any) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from llm.model.graph import Node
 from llm.model.walk import Walk
 from llm.quant.gptq import Rounder
+from llm.quant.outliers import token_weights
 from llm.quant.scheme import WeightFormat
 from llm.quant.weights import choose_grid, dequantize
 
@@ -53,13 +54,14 @@ def round_gptq(
     def gather(walks: Sequence[Walk], node: Node) -> Tensor:
         return torch.cat([walk.values[node].flatten(0, -2) for walk in walks])
 
+    counts = token_weights(gather(ideal, graph.inputs[0]).norm(dim=1))
     for source in graph.of("linear_input"):
         layers = graph.users[source]
         for walk in (*ideal, *real):
             walk.run(until=layers[0])
-        rounder = Rounder(gather(real, source), gather(ideal, source))
+        rounder = Rounder(gather(real, source), gather(ideal, source), counts)
         for layer in layers:
-            adds = [user for user in graph.users[layer] if user.op == "add"]
+            adds = [u for out in graph.users[layer] for u in graph.users[out] if u.op == "add"]
             streams = [s for add in adds for s in add.sources() if s in real[0].values]
             error = (
                 gather(ideal, streams[0]) - gather(real, streams[0])

@@ -4,18 +4,29 @@ import torch
 from torch import Tensor
 
 from llm.model.graph import Node
+from llm.quant.outliers import token_weights
 
 _SPREAD = 1e3  # no channel is rescaled by more, so that a dead one cannot blow up
 
 
-class ChannelPeaks(dict[str, Tensor]):
-    """A walker's hook that keeps the largest magnitude in each channel, around every layer."""
+class Channels(dict[str, Tensor]):
+    """A walker's hook that keeps each channel's peak and energy, around every layer."""
 
     def __call__(self, node: Node, x: Tensor) -> Tensor:
         if node.op in ("linear", "linear_input", "rms_norm"):
-            peaks = x.abs().flatten(0, -2).amax(0)
-            self[node.name] = torch.maximum(peaks, self.get(node.name, peaks))
+            rows = x.flatten(0, -2)
+            squares = rows.square()
+            seen = self.get(node.name, torch.zeros(3, rows.shape[1]))
+            weights = token_weights(squares.sum(1).sqrt()).square()
+            peaks = torch.maximum(seen[0], squares.amax(0).sqrt())
+            self[node.name] = torch.stack([peaks, seen[1] + weights @ squares, seen[2] + len(rows)])
         return x
+
+    def peaks(self, name: str) -> Tensor:
+        return self[name][0]
+
+    def rms(self, name: str) -> Tensor:
+        return (self[name][1] / self[name][2]).sqrt()
 
 
 def levelling(sizes: Tensor, strength: float) -> Tensor:

@@ -1,16 +1,50 @@
 """Shrinks in `up_proj` the channels whose gate-times-up product peaks, and grows them in
-`down_proj`. That product is the widest tensor of a block."""
+`down_proj`. That product is the widest tensor of a block.
 
+What the product gains, `down_proj` loses, and the right balance depends on the width of both. So
+several sets of factors are tried, and the one with the least expected noise is kept.
+"""
+
+import torch
 from torch import Tensor
 
-from llm.quant.transforms.channels import ChannelPeaks, levelling, scale_outputs
+from llm.quant.scheme import WeightFormat
+from llm.quant.transforms.channels import Channels, levelling, scale_outputs
+from llm.quant.weights import choose_grid
 
-_STRENGTH = 0.5  # what the product gains, the columns of down_proj lose: meet half way
+_PRODUCT = "mlp.down_proj.input"
+_ROWS = 128  # of down_proj: enough to judge by
 
 
-def scale_mlp(weights: dict[str, Tensor], peaks: ChannelPeaks) -> None:
+def scale_mlp(
+    weights: dict[str, Tensor], channels: Channels, format: WeightFormat, bits: dict[str, int]
+) -> None:
+    """`format` is that of `down_proj`, and `bits` the input width of each linear layer."""
     down = weights["mlp.down_proj.weight"]
-    columns = down.norm(dim=0).clamp(min=1e-12)
-    divisors = levelling(peaks["mlp.down_proj.input"] / columns, _STRENGTH)
-    scale_outputs(weights, "mlp.up_proj", 1 / divisors)
+    sample = down[:: max(1, len(down) // _ROWS)]
+    columns = down.square().mean(0).sqrt().clamp(min=1e-12)
+    peaks, rms, up = channels.peaks(_PRODUCT), channels.rms(_PRODUCT), "mlp.up_proj"
+    gates = rms / channels.rms(up).clamp(min=1e-12)
+
+    def noise(divisors: Tensor) -> float:
+        """In an output of `down_proj`: from its weights, from the product, and from `up_proj`."""
+        steps = choose_grid(sample * divisors, format).steps().square().mean(0)
+        total = steps @ (rms / divisors).square().reshape(len(steps), -1).sum(1)
+        for sizes, gains, width in (
+            (peaks, columns, bits["mlp.down_proj"]),
+            (channels.peaks(up), columns * gates, bits[up]),
+        ):
+            step = 2 * (sizes / divisors).max() / 2**width
+            total += (step * gains * divisors).square().sum()
+        return total.item()
+
+    bases = [levelling(rms / columns, strength) for strength in (0, 0.25, 0.5)]
+    bases += [levelling(rms, 0.25) * levelling(1 / columns, 1), levelling(channels.peaks(up), 1)]
+    candidates = [
+        torch.maximum(base, peaks / (peaks / base).max().clamp(min=1e-20) * 2**halvings)
+        for base in bases
+        for halvings in range(9)
+    ]
+    divisors = min(candidates, key=noise)
+    scale_outputs(weights, up, 1 / divisors)
     weights["mlp.down_proj.weight"] = down * divisors

@@ -3,15 +3,15 @@
 from torch import Tensor
 
 from llm.checkpoint.config import ModelConfig
-from llm.quant.transforms.channels import ChannelPeaks, levelling, scale_outputs
+from llm.quant.transforms.channels import Channels, levelling, scale_outputs
 
 _STRENGTH = 0.5
 
 
-def scale_values(weights: dict[str, Tensor], peaks: ChannelPeaks, config: ModelConfig) -> None:
+def scale_values(weights: dict[str, Tensor], channels: Channels, config: ModelConfig) -> None:
     # [hidden, KV head, its query heads, channel]
     out = weights["self_attn.o_proj.weight"].unflatten(1, (config.kv_heads, -1, config.head_dim))
     columns = out.square().sum((0, 2)).sqrt().flatten().clamp(min=1e-12)
-    divisors = levelling(peaks["self_attn.v_proj"] / columns, _STRENGTH)
+    divisors = levelling(channels.peaks("self_attn.v_proj") / columns, _STRENGTH)
     scale_outputs(weights, "self_attn.v_proj", 1 / divisors)
     weights["self_attn.o_proj.weight"] = (out * divisors.reshape(config.kv_heads, 1, -1)).flatten(1)

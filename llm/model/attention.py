@@ -1,0 +1,98 @@
+"""Attention, in the two arrangements that HTP wants. Both compute the same, with one set of names.
+
+A chunk of the prompt goes head by head, with no transposes: stacked heads cost it 30% more cycles.
+A few tokens go with their heads stacked as rows: head by head, their many small ops cost 25% more.
+Both join the cache and the new keys before one product, which beats two products and a sum.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from llm.checkpoint.config import ModelConfig
+from llm.model.layers import linear, norm
+from llm.model.marks import cached, masked_softmax, named
+
+Tensors = tuple[Tensor, ...]
+
+
+class Attention(nn.Module):
+    stacked = False
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = c = config
+        self.group = c.heads // c.kv_heads
+        # Fusing these three into one layer saves no cycles.
+        self.q_proj = linear(c.hidden, c.heads * c.head_dim, c.qkv_bias)
+        self.k_proj = linear(c.hidden, c.kv_heads * c.head_dim, c.qkv_bias)
+        self.v_proj = linear(c.hidden, c.kv_heads * c.head_dim, c.qkv_bias)
+        self.o_proj = linear(c.heads * c.head_dim, c.hidden, c.o_bias)
+        if c.qk_norm:
+            self.q_norm = norm(c.head_dim, c)
+            self.k_norm = norm(c.head_dim, c)
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, k_cache: Tensor, v_cache: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self.q_proj(x), self.k_proj(x), named(cached(self.v_proj(x)), "values")
+        arrangement = self._stacked if self.stacked else self._by_head
+        mixed, k, v = arrangement(q, k, v, cos, sin, mask, k_cache, v_cache)
+        return self.o_proj(mixed), k, v
+
+    def _by_head(self, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensors:
+        cos, sin, mask, k_cache, v_cache = rest
+        c, d = self.config, self.config.head_dim
+        queries = [self._query(head, cos, sin) for head in _split(q, c.heads, 3)]
+        keys = [self._key(head, cos, sin) for head in _split(k, c.kv_heads, 3)]
+        keys = [head.reshape(1, 1, -1, d).permute(0, 1, 3, 2) for head in keys]
+        values = [head.reshape(1, 1, -1, d) for head in _split(v, c.kv_heads, 3)]
+        pasts = self._pasts(k_cache, v_cache, keys, values)
+        mixed = [_attend(head, *pasts[i // self.group], mask) for i, head in enumerate(queries)]
+        return torch.cat(mixed, dim=3), torch.cat(keys, dim=1), torch.cat(values, dim=1)
+
+    def _stacked(self, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensors:
+        c, d, tokens = self.config, self.config.head_dim, q.shape[2]
+        cos, sin, mask = (x.reshape(1, tokens, 1, -1) for x in rest[:3])
+        mask = torch.cat([mask] * self.group, dim=2)
+        q = self._query(q.reshape(1, tokens, c.heads, d), cos, sin)
+        k = self._key(k.reshape(1, tokens, c.kv_heads, d), cos, sin).permute(0, 2, 3, 1)
+        pasts = self._pasts(rest[3], rest[4], _split(k, c.kv_heads, 1), _split(v, c.kv_heads, 3))
+        groups = zip(_split(q, c.kv_heads, 2), pasts, strict=True)
+        mixed = torch.cat([_attend(heads, *past, mask) for heads, past in groups], dim=2)
+        v = v.reshape(1, tokens, c.kv_heads, d).permute(0, 2, 1, 3)
+        return mixed.reshape(1, 1, tokens, -1), k, v
+
+    def _query(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return _rope(self.q_norm(x) if self.config.qk_norm else x, cos, sin, "q")
+
+    def _key(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x = _rope(self.k_norm(x) if self.config.qk_norm else x, cos, sin, "k")
+        return named(cached(x), "keys")
+
+    def _pasts(
+        self, k_cache: Tensor, v_cache: Tensor, keys: list[Tensor], values: list[Tensor]
+    ) -> list[Tensors]:
+        """All keys and all values, for each KV head."""
+        k_old, v_old = (_split(cache, len(keys), 1) for cache in (k_cache, v_cache))
+        return [
+            (torch.cat([k_old[i], keys[i]], dim=3), torch.cat([v_old[i], values[i]], dim=2))
+            for i in range(len(keys))
+        ]
+
+
+def _split(x: Tensor, count: int, dim: int) -> list[Tensor]:
+    parts = x.chunk(count, dim)
+    return [parts[i] for i in range(count)]
+
+
+def _rope(x: Tensor, cos: Tensor, sin: Tensor, name: str) -> Tensor:
+    """Three wide ops in place of six narrow ones: the sign of the rotation is in `sin`."""
+    swapped = torch.cat(_split(x, 2, 3)[::-1], dim=3)
+    return named(
+        named(x * cos, f"{name}_cos") + named(swapped * sin, f"{name}_sin"), f"{name}_rope"
+    )
+
+
+def _attend(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    shares = named(masked_softmax(named(q @ keys, "scores"), mask), "softmax")
+    return named(shares @ values, "mixed")

@@ -1,0 +1,49 @@
+"""A compiler option that ExecuTorch's binding cannot pass, set through QNN's C interface."""
+
+import ctypes
+import re
+from collections.abc import Sequence
+
+from llm.qnn import sdk
+
+_GRAPH_SET_CONFIG, _GRAPH_RETRIEVE = 17, 20  # places in QnnInterface_t
+_CUSTOM, _FINALIZE_CONFIG, _INT_32 = 0, 7, 0x32
+
+
+class _Option(ctypes.Structure):  # QnnHtpGraph_CustomConfig_t
+    _fields_ = (
+        ("kind", ctypes.c_uint32),
+        ("key", ctypes.c_char_p),
+        ("type", ctypes.c_uint32),
+        ("value", ctypes.c_int64),
+        ("rest_of_union", ctypes.c_char * 64),
+    )
+
+
+class _Config(ctypes.Structure):  # QnnGraph_Config_t
+    _fields_ = (("kind", ctypes.c_uint32), ("custom", ctypes.POINTER(_Option)))
+
+
+# Graphs that share weights tile them in 64 channels by default, which costs decoding 15% to 60%
+# more cycles. With 256 they take as many as graphs that share nothing.
+_TILES = _Option(_FINALIZE_CONFIG, b"weight_sharing_channel_tile_size", _INT_32, 256)
+_CONFIG = _Config(_CUSTOM, ctypes.pointer(_TILES))
+
+
+def widen_shared_tiles(log: str, graphs: Sequence[str]) -> bool:
+    """For a context that is created but not compiled. Returns whether QNN took the option."""
+    found = re.search(r"QnnContext_create done successfully. context = (0x[0-9a-f]+)", log)
+    if not found:
+        return False
+    u64, pointer = ctypes.c_uint64, ctypes.c_void_p
+    retrieve = ctypes.CFUNCTYPE(u64, u64, ctypes.c_char_p, pointer)
+    configure = ctypes.CFUNCTYPE(u64, u64, pointer)
+    configs = (pointer * 2)(ctypes.addressof(_CONFIG), None)
+    for name in graphs:
+        graph = u64()
+        arguments = int(found[1], 16), name.encode(), ctypes.byref(graph)
+        if retrieve(sdk.interface_function(_GRAPH_RETRIEVE))(*arguments):
+            return False
+        if configure(sdk.interface_function(_GRAPH_SET_CONFIG))(graph, configs):
+            return False
+    return True
