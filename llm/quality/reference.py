@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 import transformers.modeling_utils  # noqa: F401  (loads torchao, whose warnings belong in the log)
+from torch import Tensor
 from transformers import AutoModel, DynamicCache
 
 from llm.errors import UserError
