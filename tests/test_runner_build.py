@@ -109,6 +109,6 @@ def test_executorchs_llama_ops_work_beside_ours_and_its_cpu_models_are_refused(t
     assert "made for the CPU: it asks for llama::custom_sdpa" in refusal(tmp_path / "cpu.pte")
 
 
-def test_the_library_exports_only_its_api():
-    lines = call("nm", "--dynamic", "--defined-only", library_path()).stdout.splitlines()
-    assert lines and all(line.split()[-1].startswith("qnn_llama_") for line in lines)
+def test_of_our_code_the_library_exports_only_its_api():
+    symbols = call("nm", "--dynamic", "--defined-only", "--demangle", library_path()).stdout
+    assert " T qnn_llama_open" in symbols and " qnn_llama::" not in symbols

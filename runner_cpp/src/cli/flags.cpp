@@ -9,6 +9,7 @@
 #include <cstring>
 #include <filesystem>
 #include <iomanip>
+#include <limits>
 #include <memory>
 
 #include "base/bytes.h"
