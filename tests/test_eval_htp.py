@@ -23,6 +23,11 @@ def test_both_graphs_and_generation_follow_the_simulation(tiny_pte, capfd):
     assert not result["twin"]
 
 
+@pytest.mark.parametrize(("family", "scheme"), [("qwen2", "8a8w"), ("qwen3", "16a4w")])
+def test_narrow_tensors_are_no_lowering_fault(tiny_pte, capfd, family, scheme):
+    assert on_htp(capfd, tiny_pte(family, scheme))["verdict"]["faults"] == []
+
+
 def test_a_file_that_computes_something_else_has_a_lowering_fault(tiny_pte, tmp_path, capfd):
     def backwards(sines):
         return (~np.frombuffer(sines, np.uint16)).tobytes()

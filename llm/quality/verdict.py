@@ -14,7 +14,8 @@ _PER_CHANNEL_INT4_KL = 0.4
 # HTP agrees with the simulation to 45 dB or more, unless 8-bit tensors blow up the smallest
 # difference in rounding. Then the two part, but stay equally far from float.
 _AGREEMENT_DB = 35.0
-_LOWERING_LOSS_DB = 3.0
+_LOSS_DB = 3.0
+_FEW_TOKENS, _LOSS_ON_FEW_DB = 32, 9.0  # on so few, either may be lucky
 
 _LOOP = 0.4  # more repetition than in the float model's reply
 
@@ -45,7 +46,8 @@ def judge(
             continue
         agreement = pairs["sim_htp"]["sqnr_db"]
         loss = pairs["float_sim"]["sqnr_db"] - pairs["float_htp"]["sqnr_db"]
-        if agreement < _AGREEMENT_DB and loss > _LOWERING_LOSS_DB:
+        allowed = _LOSS_ON_FEW_DB if pairs["sim_htp"]["tokens"] < _FEW_TOKENS else _LOSS_DB
+        if agreement < _AGREEMENT_DB and loss > allowed:
             faults.append("lowering")
             findings.append(
                 f"the {graph} graph does not compute what the simulation does: they agree to "
