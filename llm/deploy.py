@@ -47,9 +47,12 @@ def _platform(options: argparse.Namespace, manifest: Manifest) -> Platform:
     if not built and manifest["target"]["emulator"]:
         console.say("no runner is built for a device, so this bundle is for the emulator")
         return EMULATOR
+    names = f"{ANDROID.name} or {LINUX.name}"
+    if built:
+        raise UserError("runners are built for two platforms", f"choose --platform {names}")
     raise UserError(
-        f"{'both runners are' if built else 'no runner is'} built for a device",
-        f"say which the bundle is for: --platform {ANDROID.name} or --platform {LINUX.name}",
+        "no runner is built for a device",
+        f"build the CMake preset {names}, as docs/runner.md describes, or name one with --runner",
     )
 
 
@@ -73,6 +76,8 @@ def main() -> int:
     taken, rest = split_flags(sys.argv[1:])
     # The model goes first, or the value of one of the runner's flags would be taken for it.
     options, others = parser.parse_known_args(sorted(rest, key=lambda x: not x.endswith(".pte")))
+    if any(word.partition("=")[0] in ("--model", "--model_path") for word in others):
+        parser.error("name the model without --model")
     if options.bundle:
         if taken or others:
             parser.error(f"--bundle runs nothing: give the runner's flags to its {SCRIPT}")

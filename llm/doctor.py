@@ -142,7 +142,7 @@ def check_compile(work: Path) -> str:
 def check_run(work: Path) -> str:
     import numpy as np
 
-    flags = ["--raw", "--prompt", _PROMPT, "--max-tokens", "1", "--dump-logits", work / "htp.npy"]
+    flags = ["--raw", "--prompt", _PROMPT, "--max-tokens", "1", f"--dump-logits={work / 'htp.npy'}"]
     _output([native.runner_path(), "--model", work / "tiny.pte", *flags], _REINSTALL)
     expected, got = (np.load(work / name) for name in ("float.npy", "htp.npy"))
     sqnr = 10 * np.log10(np.square(expected).sum() / np.square(expected - got).sum())

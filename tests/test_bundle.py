@@ -163,8 +163,9 @@ def test_linux_takes_the_aarch64_wheel_unless_there_is_an_sdk(use_sdk, tmp_path,
     wheel.unlink()
     assert set(first) == QNN and qnn_files(LINUX, TARGET) == first
 
-    use_sdk("2.50.0", "aarch64-oe-linux-gcc11.2")
-    assert "2.50.0" in qnn_files(LINUX, TARGET)["libQnnHtp.so"].read_text()
+    for folder in ("aarch64-oe-linux-gcc9.3", "aarch64-oe-linux-gcc11.2"):
+        use_sdk("2.50.0", folder)
+        assert qnn_files(LINUX, TARGET)["libQnnHtp.so"].read_text().startswith(folder)
 
 
 @pytest.mark.real

@@ -1,10 +1,13 @@
 """Which device is chosen, which is refused, and what its errors are taken to mean."""
 
+import re
+import subprocess
 from pathlib import Path
 
 import pytest
 from devices import Phones, script
 
+from llm import native
 from llm.device import choice
 from llm.device.choice import choose_device
 from llm.device.diagnosis import diagnose
@@ -159,6 +162,14 @@ def test_only_known_failures_are_translated():
     assert diagnose(1, "error: the prompt has 200 tokens") is None
     assert "memory" in diagnose(137, "").cause
     assert "connection" in diagnose(255, "").cause
+
+
+def test_every_runner_flag_that_takes_text_or_a_file_is_known():
+    usage = subprocess.check_output([native.runner_path(), "--help"], text=True)
+    flags = set(re.findall(r"^  (--[\w-]+) (?:FILE|TEXT) ", usage, re.MULTILINE)) - {"--model"}
+    assert "--prompt" in flags
+    for flag in flags:
+        assert split_flags([flag, "--help"]) == ([(flag, "--help")], [])
 
 
 def test_the_runners_files_are_checked_before_anything_is_sent(tmp_path):

@@ -21,17 +21,19 @@ EXECUTABLES = (RUNNER, SCRIPT)
 _MARK = "# Written by llm.deploy."
 # The DSP loads the skel, and from the system's folders the C++ library that the skel needs.
 _DSP_FOLDERS = (
-    "/vendor/dsp/cdsp;/vendor/lib/rfsa/adsp;/system/lib/rfsa/adsp;/usr/lib/dsp/cdsp;"
-    "/usr/lib/rfsa/adsp;/dsp"
+    "/vendor/dsp/cdsp;/vendor/dsp/cdsp0;/vendor/lib/rfsa/adsp;/system/lib/rfsa/adsp;"
+    "/usr/lib/dsp/cdsp;/usr/lib/rfsa/adsp;/dsp"
 )
 _SCRIPT = """\
 #!{shell}
 {mark} It takes the runner's flags: sh run.sh --prompt "Hello"
 here=$(CDPATH= cd "$(dirname "$0")" && pwd) || exit
 export LD_LIBRARY_PATH="$here${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
-# FastRPC splits its paths at semicolons, and its newer versions prefer DSP_LIBRARY_PATH.
-export ADSP_LIBRARY_PATH="$here;${{ADSP_LIBRARY_PATH:+$ADSP_LIBRARY_PATH;}}{dsp}"
-export DSP_LIBRARY_PATH="$here;${{DSP_LIBRARY_PATH:+$DSP_LIBRARY_PATH;}}${{ADSP_LIBRARY_PATH#*;}}"
+# FastRPC splits its paths at semicolons. Which variable it reads depends on its version.
+system="{dsp}"
+export ADSP_LIBRARY_PATH="$here;${{ADSP_LIBRARY_PATH:+$ADSP_LIBRARY_PATH;}}$system"
+export CDSP_LIBRARY_PATH="$ADSP_LIBRARY_PATH${{CDSP_LIBRARY_PATH:+;$CDSP_LIBRARY_PATH}}"
+export DSP_LIBRARY_PATH="$ADSP_LIBRARY_PATH${{DSP_LIBRARY_PATH:+;$DSP_LIBRARY_PATH}}"
 unset QNN_SDK_ROOT
 [ -x "$here/{runner}" ] || chmod +x "$here/{runner}"
 exec "$here/{runner}" --model "$here"/{model} "$@"

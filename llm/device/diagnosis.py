@@ -39,8 +39,8 @@ _KNOWN = (
     (
         r"(Skel|Stub|Prepare) lib id mismatch",
         "QNN's libraries on the device come from different versions",
-        "check that QNN_SDK_ROOT holds one whole SDK, and that the device's own "
-        "ADSP_LIBRARY_PATH or CDSP_LIBRARY_PATH brings in no other",
+        "check that QNN_SDK_ROOT holds one whole SDK, and that the device's own QNN, as in "
+        "/usr/lib/rfsa/adsp, is not found first",
     ),
     (
         r"Unsupported SoC model|SnapdragonModel\) is unknown|Unsupported SnapdragonModel"

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elftools.common.exceptions import ELFError
+from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
+from elftools.elf.segments import InterpSegment
 
 from llm.errors import UserError
 
@@ -28,8 +30,9 @@ def read_elf(path: Path) -> Elf:
         with path.open("rb") as file:
             elf = ELFFile(file)
             machine = str(elf["e_machine"])
-            loaders = [part.get_interp_name() for part in elf.iter_segments("PT_INTERP")]
-            tags = [tag for part in elf.iter_segments("PT_DYNAMIC") for tag in part.iter_tags()]
+            parts = list(elf.iter_segments())
+            loaders = [p.get_interp_name() for p in parts if isinstance(p, InterpSegment)]
+            tags = [tag for p in parts if isinstance(p, DynamicSegment) for tag in p.iter_tags()]
     except OSError as error:
         raise UserError(f"cannot open {path}: {error.strerror}", "check the path") from error
     except ELFError as error:

@@ -33,6 +33,8 @@ def qnn_files(platform: Platform, target: Manifest) -> dict[str, Path]:
         folder = skels = sdk.library_folder()
     elif root := os.environ.get("QNN_SDK_ROOT"):
         folder = Path(root, "lib", platform.sdk_folder)
+        if platform == LINUX and not folder.is_dir():  # an SDK for boards with another compiler
+            folder = max(Path(root, "lib").glob("aarch64-oe-linux-*"), default=folder)
         skels = Path(root, "lib", f"hexagon-v{htp}", "unsigned")
     elif platform == ANDROID:
         raise UserError("QNN's libraries for Android come only with Qualcomm's SDK", fix)

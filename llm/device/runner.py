@@ -44,7 +44,7 @@ class Runner:
             with self._job(args, _by_name(send), _by_name(fetch)) as command:
                 status, errors = _execute(command, subprocess.DEVNULL, output, echo=False)
             if status:
-                last = "\n  ".join(errors.strip().splitlines()[-10:])
+                last = "\n  ".join(errors.strip().splitlines()[-20:])
                 cause = f"the runner failed on {self._link.name} (exit status {status})\n  {last}"
                 known = diagnose(status, errors)
                 raise (
