@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from llm.checkpoint.config import ModelConfig
 from llm.model.layers import linear, norm
-from llm.model.marks import cached, masked_softmax, named
+from llm.model.marks import cached, fenced, masked_softmax, named
 
 Tensors = tuple[Tensor, ...]
 
@@ -42,6 +42,8 @@ class Attention(nn.Module):
     def _by_head(self, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensors:
         cos, sin, mask, k_cache, v_cache = rest
         c, d = self.config, self.config.head_dim
+        # Otherwise these layers' weights would be stored twice: by head, and whole for decoding.
+        q, k, v = fenced(q), fenced(k), fenced(v)
         queries = [self._query(head, cos, sin) for head in _split(q, c.heads, 3)]
         keys = [self._key(head, cos, sin) for head in _split(k, c.kv_heads, 3)]
         keys = [head.reshape(1, 1, -1, d).permute(0, 1, 3, 2) for head in keys]

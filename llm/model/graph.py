@@ -14,7 +14,6 @@ from torch.fx.node import map_aggregate
 from llm.errors import UserError
 from llm.model import marks
 
-
 CONVERSIONS = ("linear_input", "linear_output", "cached")  # where only the width may change
 
 

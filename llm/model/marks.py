@@ -26,3 +26,10 @@ def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
     if isinstance(scores, torch.fx.Proxy):
         return scores.tracer.create_proxy("call_function", masked_softmax, (scores, mask), {})
     return (scores + mask).softmax(-1)
+
+
+def fenced(x: Tensor) -> Tensor:
+    """Keeps the compiler from pushing a split of `x` up into the layer that computes it."""
+    if isinstance(x, torch.fx.Proxy):
+        return x.tracer.create_proxy("call_function", fenced, (x,), {})
+    return x

@@ -15,11 +15,11 @@ Weights = Mapping[str, Tensor]
 Visit = Callable[[Node, Tensor], Tensor]  # sees each float tensor, and may replace it
 KeysValues = tuple[Tensor, Tensor]
 
-_CHUNK = 256  # keeps the attention scores of a long sequence small
+_CHUNK = 512  # keeps the attention scores of a long sequence small
 
 
 class Walk:
-    """One run of a graph, which can pause before any node. Dead values are dropped."""
+    """One run of a graph. A value is dropped after its last use."""
 
     def __init__(
         self,
@@ -31,23 +31,16 @@ class Walk:
     ) -> None:
         self.graph, self.weights, self.visit, self.product = graph, weights, visit, product
         self.values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
-        self._next = 0
 
-    def run(self, until: Node | None = None) -> None:
-        for node in self.graph.nodes[self._next :]:
-            if node is until:
-                return
+    def run(self) -> list[Tensor]:
+        for node in self.graph.nodes:
             value = self.values[node] if node.op == "input" else self.compute(node)
             if self.visit is not None and isinstance(value, Tensor) and value.is_floating_point():
                 value = self.visit(node, value)
             self.values[node] = value
-            self._next += 1
             for source in node.sources():
                 if self.graph.users[source][-1] is node and source not in self.graph.outputs:
                     self.values.pop(source, None)
-
-    def finish(self) -> list[Tensor]:
-        self.run()
         return [self.values[node] for node in self.graph.outputs]
 
     def compute(self, node: Node) -> Any:
@@ -115,7 +108,7 @@ def run_block(
     """Runs `x`, `[tokens, hidden]`, in chunks. Returns the output and the grown cache."""
     outputs = []
     for chunk in x.split(_CHUNK):
-        y, k, v = Walk(graph, weights, block_inputs(config, chunk, cache), visit, product).finish()
+        y, k, v = Walk(graph, weights, block_inputs(config, chunk, cache), visit, product).run()
         cache = torch.cat([cache[0], k], dim=3), torch.cat([cache[1], v], dim=2)
         outputs.append(y.reshape(chunk.shape))
     return torch.cat(outputs), cache

@@ -5,6 +5,7 @@ One set serves all graphs. The prefix is never run here, so its huge activations
 
 import functools
 import json
+import math
 from dataclasses import astuple
 from pathlib import Path
 
@@ -28,8 +29,11 @@ _TOKENS = 8192  # peaks have settled by then
 def calibrate(quantized: Quantized) -> list[Entry]:
     """An entry for the embedding, each block and the head; `read_encodings` reads one."""
     model, settings = quantized.model, quantized.model.settings
-    length = max(_SHORTEST, *settings.context)
-    sequences = model.sequences(length, max(min(settings.calibration_tokens, _TOKENS), length))
+    share = min(1, _TOKENS / sum(map(len, model.sequences)))
+    sequences = [
+        model.long_sequence(max(_SHORTEST, *settings.context)),
+        *(ids[: math.ceil(len(ids) * share)] for ids in model.sequences),
+    ]
     inputs = {
         "weights": [entry.digest for entry in quantized.entries],
         "block": model.block.describe(),
@@ -83,8 +87,8 @@ def _block(
     shapes = examples(graph, block_inputs(config, state["x"][:1], empty_cache(config, 1)))
     observer = Observer(graph, shapes, _given(state), settings.input_bits(layer), settings.kv_bits)
     run = functools.partial(run_block, graph, config, quantized.weights(layer))
-    cache = quantized.prefix_cache(layer)
-    x = torch.cat([run(x, cache, observer, gemm.rough)[0] for x in state["x"].split(lengths)])
+    cache, product = quantized.prefix_cache(layer), gemm.Rough()
+    x = torch.cat([run(x, cache, observer, product)[0] for x in state["x"].split(lengths)])
     if not x.isfinite().all():
         raise UserError(
             f"layer {layer} gives NaN or infinity on the calibration text",
@@ -99,7 +103,7 @@ def _head(quantized: Quantized, state: Tensors, path: Path) -> Tensors:
     graph, settings = quantized.model.head, quantized.model.settings
     shapes = examples(graph, [state["x"][:1]])
     observer = Observer(graph, shapes, _given(state), settings.inputs, settings.kv_bits)
-    for _ in quantized.logit_parts(state["x"], observer, gemm.rough):
+    for _ in quantized.logit_parts(state["x"], observer, gemm.Rough):
         pass
     observer(next(n for n in graph.nodes if n.name == HEAD), quantized.prefix_logits())
     path.write_text(json.dumps(to_json(observer.encodings())))

@@ -20,6 +20,7 @@ from llm.pipeline.settings import Settings
 from llm.quant import prepare
 from llm.quant.transforms.channels import Channels
 
+_SEQUENCE = 513  # with the prefix; what a weight sees hardly changes further on
 _VOCABULARY_ROWS = 8192
 
 
@@ -77,9 +78,17 @@ class Model:
     def documents(self) -> list[corpus.Document]:
         return corpus.read_documents(self.calibration or corpus.default_files())
 
-    def sequences(self, length: int, budget: int) -> list[list[int]]:
-        """Calibration ids, for a context of `length`: each sequence follows the prefix."""
-        length = min(length, self.config.max_positions) - 1
+    @functools.cached_property
+    def sequences(self) -> list[list[int]]:
+        """Calibration ids. Each sequence follows the prefix."""
+        return self._sequences(_SEQUENCE, self.settings.calibration_tokens)
+
+    def long_sequence(self, context: int) -> list[int]:
+        """One that fills a context, if there is text enough."""
+        return self._sequences(context, 2 * context)[0]
+
+    def _sequences(self, context: int, budget: int) -> list[list[int]]:
+        length = min(context, self.config.max_positions) - 1
         tokenizer = self.checkpoint.tokenizer()
         return corpus.sequences(self.documents, tokenizer, self.prefix_id, length, budget)
 

@@ -21,10 +21,13 @@ from llm.quant.scheme import EMBEDDING, HEAD
 
 _GRAPH_LIMIT = 2 * 2**30  # weights, inputs and outputs of one HTP graph
 _PROCESS_LIMIT = 4 * 2**30  # all that a DSP process can map
-_HOST_BUDGET = 7 * 2**30
+_HOST_BUDGET = 7.5 * 2**30
+_SHARD_BUDGET = 5.5 * 2**30  # fixed, so that a model has the same shards on every computer
 _PYTHON = 0.9e9  # with torch, transformers and ExecuTorch
 _COMPILER = 0.3e9
-_COMPILER_PER_WEIGHT = 4.0  # bytes, for each graph of a context
+_COMPILER_PER_WEIGHT = 5.0  # bytes, and for each graph of a context this many more:
+_COMPILER_PER_GRAPH = 2.5
+_COMPILER_PER_HEAD = 10.0
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,9 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target, shards: i
     graphs = kinds * len(settings.context)
     copies, head_copies = (1, 1) if target.shared_weights else (graphs, kinds)
 
-    def compiler_bytes(count: float) -> float:
-        return _COMPILER + count * _COMPILER_PER_WEIGHT
+    def compiler_bytes(shards: int) -> float:
+        count = weights * math.ceil(config.layers / shards) / config.layers
+        return _COMPILER + count * (_COMPILER_PER_WEIGHT + graphs * _COMPILER_PER_GRAPH)
 
     def largest_graph(count: int) -> float:
         return max(sum(layers[i] + layer_cache for i in s) for s in _split(config.layers, count))
@@ -87,8 +91,8 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target, shards: i
         )
     fewest = next(n for n in itertools.count(1) if largest_graph(n) <= _GRAPH_LIMIT)
     if shards is None:
-        share = (_HOST_BUDGET - _PYTHON) / 2 - _COMPILER
-        shards = max(fewest, min(math.ceil(weights * _COMPILER_PER_WEIGHT / share), config.layers))
+        counts = range(fewest, config.layers)
+        shards = next((n for n in counts if compiler_bytes(n) <= _SHARD_BUDGET), config.layers)
     elif not fewest <= shards <= config.layers:
         raise UserError(
             f"{shards} shard(s) cannot hold {config.layers} layers in graphs of at most "
@@ -104,12 +108,12 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target, shards: i
             f"{size(_PROCESS_LIMIT)}",
             _smaller(settings, copies),
         )
-    compiler = compiler_bytes(max(weights / shards, math.prod(shapes[HEAD])))
+    compiler = max(compiler_bytes(shards), _COMPILER + math.prod(shapes[HEAD]) * _COMPILER_PER_HEAD)
     room = min(_HOST_BUDGET, psutil.virtual_memory().total) - _PYTHON
-    workers = max(1, min(len(os.sched_getaffinity(0)), shards + 1, int(room / compiler)))
+    workers = max(1, min(len(os.sched_getaffinity(0)), shards, int(room / compiler)))
     tokens = settings.calibration_tokens
-    rounding = 4 * (6 * config.mlp**2 + 5 * tokens * config.mlp) if settings.methods.gptq else 0
-    streams = 4 * 6 * tokens * config.hidden + 16 * weights / config.layers
+    rounding = 4 * 4 * config.mlp**2 if settings.methods.gptq else 0
+    streams = 4 * 4 * tokens * config.hidden + 16 * weights / config.layers
     file_bytes = on_htp + sizes[EMBEDDING]
     stored = sum(o * i * max(settings.format(n).bits / 8, 1) for n, (o, i) in shapes.items())
     return Plan(

@@ -1,7 +1,6 @@
 """The first stage: transforms and rounds the weights. It depends on no SoC and no context length.
 
-Its state holds the calibration text's residual stream in the float model ("ideal") and, for GPTQ,
-in the quantized one ("real"), and the prefix's, which is always float.
+Its state is the float residual stream of the calibration text, and that of the prefix.
 """
 
 import functools
@@ -14,24 +13,23 @@ from torch import Tensor
 
 from llm import corpus
 from llm.model import gemm
-from llm.model.walk import Walk, block_inputs, empty_cache, run_block
+from llm.model.walk import empty_cache, run_block
 from llm.pipeline.cache import Entry, Shelf
 from llm.pipeline.model import Model
 from llm.pipeline.sweep import Part, Tensors, save, sweep
 from llm.quant import prepare
-from llm.quant.gptq import Rounder
-from llm.quant.rounding import prefixed, round_gptq, round_matrix, round_nearest
+from llm.quant.gptq import Hessians, Rounder
+from llm.quant.rounding import prefixed, round_block, round_matrix
 from llm.quant.scheme import EMBEDDING, HEAD
 from llm.quant.transforms.channels import Channels
-from llm.quant.weights import dequantize
 
-_LENGTH = 512  # of a sequence; what a weight sees hardly changes further on
+_OPENING = 128  # tokens of each sequence that tell how large its channels get
 
 
 def quantize(model: Model) -> list[Entry]:
     """The entries of the embedding, each block and the head."""
     settings = model.settings
-    sequences = model.sequences(_LENGTH, settings.calibration_tokens)
+    sequences = model.sequences
     corpus.warn_if_short(sequences)
     inputs = {
         "checkpoint": model.checkpoint.fingerprint(),
@@ -56,49 +54,40 @@ def _by_rows(model: Model, round_rows: Callable[[slice], Tensors]) -> Tensors:
 
 
 def _embedding(model: Model, ids: Tensor, _: Tensors, path: Path) -> Tensors:
-    ideal = torch.empty(len(ids), model.config.hidden)
+    x = torch.empty(len(ids), model.config.hidden)
 
     def round_rows(rows: slice) -> Tensors:
         table = prepare.embedding_rows(model.checkpoint, model.settings.methods, rows)
         here = (ids >= rows.start) & (ids < rows.stop)
-        ideal[here] = table[ids[here] - rows.start]
+        x[here] = table[ids[here] - rows.start]
         return round_matrix(table, model.settings.format(EMBEDDING))
 
-    stored = _by_rows(model, round_rows)
-    save(stored, path)
-    state = {"prefix": ideal[:1].clone(), "ideal": ideal[1:]}
-    if model.settings.methods.gptq:
-        state["real"] = dequantize(stored["values"][ids[1:]], stored["scales"][ids[1:]])
-    return state
+    save(_by_rows(model, round_rows), path)
+    return {"prefix": x[:1].clone(), "x": x[1:]}
 
 
 def _block(model: Model, layer: int, lengths: list[int], state: Tensors, path: Path) -> Tensors:
     config, methods, graph = model.config, model.settings.methods, model.block
     weights = prepare.block_weights(model.checkpoint, methods, layer)
-    run = functools.partial(run_block, graph, config, weights)
+    sequences = state["x"].split(lengths)
 
     channels = Channels()
-    _, cache = run(state["prefix"], empty_cache(config))
-    ideal = [run(x, cache, channels, gemm.rough)[0] for x in state["ideal"].split(lengths)]
+    _, cache = run_block(graph, config, weights, state["prefix"], empty_cache(config))
+    product = gemm.Rough()
+    for x in sequences:
+        run_block(graph, config, weights, x[:_OPENING], cache, channels, product)
     model.level(layer, weights, channels)
-    prefix, cache = run(state["prefix"], empty_cache(config))
-    after = {"prefix": prefix, "ideal": torch.cat(ideal)}
-    del ideal
 
-    def walks(stream: Tensor) -> list[Walk]:
-        inputs = (block_inputs(config, x, cache) for x in stream.split(lengths))
-        return [Walk(graph, weights, x, product=gemm.rough) for x in inputs]
-
-    if methods.gptq:
-        real = walks(state["real"])
-        stored = round_gptq(walks(state["ideal"]), real, model.settings.formats(layer))
-        after["real"] = torch.cat([walk.finish()[0].flatten(0, -2) for walk in real])
-    else:
-        stored = round_nearest(weights, model.settings.formats(layer))
-    save(
-        stored | prefixed("channels", channels) | {"prefix.k": cache[0], "prefix.v": cache[1]}, path
-    )
-    return after
+    hessians = Hessians()
+    prefix, cache = run_block(graph, config, weights, state["prefix"], empty_cache(config))
+    visit, product = hessians if methods.gptq else None, gemm.Rough()
+    for x in sequences:
+        x[:] = run_block(graph, config, weights, x, cache, visit, product)[0]
+    del product
+    stored = round_block(graph, weights, model.settings.formats(layer), hessians)
+    stored |= prefixed("channels", channels) | {"prefix.k": cache[0], "prefix.v": cache[1]}
+    save(stored, path)
+    return state | {"prefix": prefix}
 
 
 def _head(model: Model, state: Tensors, path: Path) -> Tensors:
@@ -107,7 +96,11 @@ def _head(model: Model, state: Tensors, path: Path) -> Tensors:
     normed = {
         n: torch.rms_norm(x, gain.shape, gain, model.config.norm_eps) for n, x in state.items()
     }
-    rounder = Rounder(normed["real"], normed["ideal"]) if methods.gptq else None
+    rounder = None
+    if methods.gptq:
+        hessians = Hessians()
+        hessians.add(HEAD, normed["x"])
+        rounder = Rounder(hessians[HEAD])
     logits = torch.empty(model.config.vocab)
 
     def round_rows(rows: slice) -> Tensors:

@@ -1,6 +1,6 @@
 """Reads the quantized weights back from the cache, one part at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -45,14 +45,17 @@ class Quantized:
         return load(self.entries[-1])["prefix.logits"].clone()
 
     def logit_parts(
-        self, x: Tensor, visit: Visit | None = None, product: gemm.Product = gemm.exact
+        self,
+        x: Tensor,
+        visit: Visit | None = None,
+        product: Callable[[], gemm.Product] = lambda: gemm.exact,
     ) -> Iterator[Tensor]:
         """The head's output for `x`, `[tokens, hidden]`, a part of the vocabulary at a time."""
         stored = load(self.entries[-1])
         for rows in self.model.vocabulary_parts():
             weight = dequantize(**{name: t[rows] for name, t in within(HEAD, stored).items()})
             weights = {"norm.weight": stored["norm.weight"], f"{HEAD}.weight": weight}
-            yield Walk(self.model.head, weights, [x], visit, product).finish()[0]
+            yield Walk(self.model.head, weights, [x], visit, product()).run()[0]
 
     def logits(self, x: Tensor, visit: Visit | None = None) -> Tensor:
         return torch.cat(list(self.logit_parts(x, visit)), dim=-1)

@@ -7,12 +7,12 @@ import torch
 
 from llm.model.walk import block_inputs, empty_cache, examples
 from llm.pipeline.quantized import Quantized
+from llm.qnn.head import fold_logits
 from llm.qnn.ir import CpuOp, Op, Segment, Value
 from llm.qnn.lower import Layer, cut, lower
 from llm.qnn.rules import TILE_ROWS
 from llm.quant.ranges import Encodings, mask_encoding
 from llm.quant.scheme import HEAD
-
 
 _FEW = 16  # up to this many tokens, attention stacks its heads
 
@@ -85,5 +85,7 @@ def lower_head(quantized: Quantized, encodings: Encodings, tokens: int) -> Segme
     )
     hidden = Value("hidden", tuple(x.shape), encodings["x"])
     ops, (logits,) = lower(model.head, examples(model.head, [x]), layer, [hidden])
+    if tokens <= _FEW:
+        ops, logits = fold_logits(ops)
     (segment,) = cut(f"head_{tokens}", ops, {logits: "logits"})
     return segment

@@ -8,12 +8,12 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from llm.errors import UserError
+from llm.qnn import sdk, worker
 from llm.qnn.ir import Segment
 
 
@@ -29,9 +29,7 @@ def compile_context(
     job.write_bytes(pickle.dumps((options, segments)))
     try:
         with log.open("wb") as output:
-            # The worker must import this very package, however it was found.
-            start = "import sys; sys.path[:] = sys.argv[2:]; from llm.qnn.worker import run; run()"
-            command = [sys.executable, "-c", start, str(folder), *sys.path]
+            command = sdk.in_own_process(worker.run, str(folder))
             status = subprocess.call(
                 command, stdout=output, stderr=output, stdin=subprocess.DEVNULL
             )

@@ -13,7 +13,6 @@ from llm.qnn.ir import Filter, Op, Value
 from llm.quant.encoding import Encoding
 from llm.quant.ranges import MASK_MARGIN, masked
 
-
 TILE_ROWS = 8  # HTP's tiles are 8 rows high, so tokens laid out in one row fill an eighth of them
 _TILE_COLUMNS = 4  # of 16-bit values
 _LARGEST_HEAD = 256
@@ -156,3 +155,11 @@ def concatenate(b: Builder, tensors: Sequence[Value], dim: int = 0) -> Value:
 @register_rule("split", "chunk")
 def split(b: Builder, x: Value, _: Any, dim: int = 0) -> tuple[Value, ...]:
     return b.split(x, [part.shape[dim] for part in b.example], dim)
+
+
+@register_rule("fenced")
+def fence(b: Builder, x: Value) -> Value:
+    """A split and its inverse, which cost no cycles."""
+    if x.shape[1] != TILE_ROWS or x.shape[2] % 2:
+        return x
+    return concatenate(b, b.split(x, [x.shape[2] // 2] * 2, 2), 2)

@@ -1,4 +1,8 @@
-"""Finds and loads QNN's libraries, and ExecuTorch's binding to them."""
+"""Finds and loads QNN's libraries, and ExecuTorch's binding to them.
+
+Load them only in a process of their own: they print heavily, and importing torchao after them
+crashes.
+"""
 
 import ctypes
 import functools
@@ -6,10 +10,12 @@ import importlib
 import importlib.util
 import os
 import re
+import subprocess
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from llm import noise
 from llm.errors import UserError
 
 _LIBRARIES = ("libQnnHtp.so", "libQnnSystem.so")
@@ -55,10 +61,23 @@ def interface_function(index: int) -> int:
     return int(ctypes.cast(providers[0] + 40, ctypes.POINTER(ctypes.c_void_p))[index])
 
 
+def in_own_process(function: Callable[[str], object], argument: str) -> list[str]:
+    """A command that calls a function of this very package, however the package was found."""
+    module, name = function.__module__, function.__name__
+    code = f"import sys; sys.path[:] = sys.argv[2:]; import {module}; {module}.{name}(sys.argv[1])"
+    return [sys.executable, "-c", code, argument, *sys.path]
+
+
 @functools.cache
 def version() -> str:
     """Such as "2.49.40"."""
-    with noise.logged():
-        build = binding().GetQnnSdkBuildId(str(library_folder() / _LIBRARIES[0]))
-    found = re.search(r"\d+\.\d+\.\d+", build)
-    return found[0] if found else str(build)
+    command = in_own_process(_print_build, str(library_folder() / _LIBRARIES[0]))
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if found := re.search(r"^build: \D*(\d+\.\d+\.\d+)", done.stdout, re.MULTILINE):
+        return found[1]
+    reason = next(iter(re.findall(r"Error: (.*)", done.stderr)[-1:]), "it gave no version")
+    raise UserError(f"QNN does not start: {reason}", "run python -m llm.doctor")
+
+
+def _print_build(library: str) -> None:
+    print("\nbuild:", binding().GetQnnSdkBuildId(library), flush=True)

@@ -53,5 +53,5 @@ def _compile(folder: Path) -> int:
     return 0
 
 
-def run() -> None:
-    sys.exit(_compile(Path(sys.argv[1])))
+def run(folder: str) -> None:
+    sys.exit(_compile(Path(folder)))

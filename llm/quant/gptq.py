@@ -1,92 +1,105 @@
 """GPTQ: rounds a layer's inputs one by one, and lets the rest make up for each error.
 
-The layer is fitted to the float model's outputs from the inputs that the quantized model really
-gives it, so it also undoes part of the error of the layers before it.
+Hessians come from the float model. Fitting each layer to the quantized model's inputs as well costs
+twice the time, and learns the calibration text: it raised KL on held-out text by a tenth.
 """
 
 import torch
 from torch import Tensor
 
 from llm.model import gemm
+from llm.model.graph import Node
 from llm.quant.outliers import token_weights
-from llm.quant.weights import Grid
+from llm.quant.scheme import WeightFormat
+from llm.quant.weights import MULTIPLIERS, Grid, choose_grid, covering_steps
 
-# Shares of the Hessian's mean diagonal. They keep the fit from learning the calibration text.
-_DAMPING = 0.01
-_REFIT_DAMPING = 0.1
+_DAMPING = 0.03  # of the Hessian's mean diagonal
 _BATCH = 128
-REFIT = True
+_BAND = 512
+_TRIES = torch.arange(-3, 2)[:, None]  # around the multiplier that would just hold a block
+
+
+class Hessians(dict[str, Tensor]):
+    """A walker's hook that sums `x.T @ x` over the inputs of the linear layers, upper half only."""
+
+    def __call__(self, node: Node, x: Tensor) -> Tensor:
+        if node.op == "linear_input":
+            self.add(node.name, x.flatten(0, -2))
+        return x
+
+    def add(self, name: str, x: Tensor) -> None:
+        columns = (x * token_weights(x.norm(dim=1))[:, None]).T.contiguous()
+        if name not in self:
+            self[name] = torch.zeros(len(columns), len(columns))
+        for start in range(0, len(columns), _BAND):
+            band = slice(start, start + _BAND)
+            # In float32: bfloat16 would lose the small eigenvalues.
+            self[name][band, start:] += gemm.exact(columns[band], columns[start:])
 
 
 class Rounder:
-    """Rounds any rows of the layers that read the same inputs.
+    """Rounds any rows of the layers that read one input. It takes over their Hessian."""
 
-    `inputs`, `[tokens, width]`, come from the quantized model, and `ideal` from the float one.
-    """
+    def __init__(self, hessian: Tensor) -> None:
+        self._hessian = hessian.triu_().add_(hessian.triu(1).T)
+        hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean().clamp(min=1e-12))
+        self._plans: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
-    def __init__(self, inputs: Tensor, ideal: Tensor, weights: Tensor | None = None) -> None:
-        """Takes over both tensors. `weights` says how much each token counts."""
-        own = token_weights(torch.maximum(inputs.norm(dim=1), ideal.norm(dim=1)))
-        self._weights = (own if weights is None else torch.minimum(own, weights))[:, None]
-        self._drift = ideal.sub_(inputs).mul_(self._weights).T
-        self._inputs = inputs.mul_(self._weights).T
-        hessian = _gram(inputs)
-        level = hessian.diagonal().mean().clamp(min=1e-12)
-        self.importance = hessian.diagonal() + _DAMPING * level
-        self._ridge = _cholesky(hessian, _REFIT_DAMPING * level)
+    def _plan(self, block: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The order of the inputs, what each takes over of earlier errors, and its own's cost."""
+        if block not in self._plans:
+            # Those that matter most go first, while most others are still free to compensate.
+            # The inputs of a block stay together.
+            importance = self._hessian.diagonal().reshape(-1, block)
+            order = importance.argsort(stable=True) + block * torch.arange(len(importance))[:, None]
+            backwards = order[importance.sum(1).argsort(stable=True)].flatten()
+            # A Cholesky factor of the reversed order has it all, with no inverse to compute.
+            factor = torch.linalg.cholesky(self._hessian[backwards[:, None], backwards])
+            pivots = factor.diagonal().clone()
+            feedback = factor.div_(pivots).T.flip(0, 1).contiguous()
+            self._plans[block] = backwards.flip(0), feedback, pivots.square().flip(0)
+        return self._plans[block]
 
-        # The inputs that matter most go first, while most others are still free to compensate.
-        # A Cholesky factor of the reversed order says how much, with no inverse to compute.
-        backwards = self.importance.argsort(stable=True)
-        factor = _cholesky(hessian[backwards][:, backwards], _DAMPING * level)
-        self._order = backwards.flip(0)
-        self._feedback = (factor / factor.diagonal()).flip(0, 1).T.contiguous()
-
-    def refit(self, weight: Tensor, residual_error: Tensor | None = None) -> Tensor:
-        """The float weights that best give the float model's outputs from our inputs.
-
-        A layer that adds to the residual stream can also cancel the error already in it.
-        """
-        if not REFIT:
-            return weight
-        if len(weight) > weight.shape[1]:
-            pull = gemm.rough(weight, gemm.rough(self._inputs, self._drift))
-        else:
-            pull = gemm.rough(gemm.rough(weight, self._drift.T), self._inputs)
-        if residual_error is not None:
-            pull += gemm.rough((residual_error * self._weights).T, self._inputs)
-        return weight + torch.cholesky_solve(pull.T, self._ridge).T
-
-    def round(self, weight: Tensor, grid: Grid) -> Tensor:
-        low, high = grid.format.limits
-        width = weight.shape[1]
-        steps = grid.steps().T.contiguous()
-        blocks = (self._order // (grid.format.block or width)).tolist()
-        columns = weight.T[self._order].contiguous()
+    def round(self, weight: Tensor, format: WeightFormat) -> tuple[Grid, Tensor]:
+        """LPBQ's multipliers are chosen on the way, once a block's incoming errors are known."""
+        rows, width = weight.shape
+        order, feedback, costs = self._plan(format.block or width)
+        grid = choose_grid(weight, format, None if format.block else self._hessian.diagonal())
+        columns = weight.T[order].contiguous()
         values, errors = torch.empty_like(columns), torch.empty_like(columns)
-        for start in range(0, width, _BATCH):
-            end = min(start + _BATCH, width)
-            wanted = columns[start:end] + self._feedback[start:end, :start] @ errors[:start]
-            for i in range(start, end):
-                step = steps[blocks[i]]
-                column = wanted[i - start].addmv_(errors[start:i].T, self._feedback[i, start:i])
-                value = torch.div(column, step, out=values[i]).round_().clamp_(low, high)
-                torch.addcmul(columns[i], value, step, value=-1, out=errors[i])
-        return grid.store(values)[self._order.argsort()].T.contiguous()
+        multipliers = torch.ones(1, rows)
+        for batch in range(0, width, _BATCH):
+            stop = min(batch + _BATCH, width)
+            carried = gemm.exact(feedback[batch:stop, :batch], errors[:batch].T) if batch else 0
+            pending = columns[batch:stop] + carried
+            for start in range(batch, stop, format.block or _BATCH):
+                part = slice(start, min(start + (format.block or _BATCH), stop))
+                wanted = pending[start - batch : part.stop - batch]
+                wanted.addmm_(feedback[part, batch:start], errors[batch:start])
+                if format.block:
+                    holding = (covering_steps(wanted, format, 0) / grid.scales).ceil()
+                    multipliers = (holding.clamp(max=MULTIPLIERS) + _TRIES).clamp(1, MULTIPLIERS)
+                steps = multipliers * grid.scales
+                tried, losses = _try(wanted, columns[part], steps, feedback[part, part], format)
+                best = torch.einsum("c,ctr->tr", costs[part], losses).argmin(0, keepdim=True)
+                values[part] = tried.gather(1, best.expand(len(tried), 1, rows))[:, 0]
+                errors[part] = columns[part] - values[part] * steps.gather(0, best)
+                if format.block:
+                    block = int(order[start]) // format.block
+                    grid.multipliers[:, block] = multipliers.gather(0, best)[0].byte()
+        return grid, grid.store(values)[order.argsort()].T.contiguous()
 
 
-def _gram(x: Tensor) -> Tensor:
-    """`x.T @ x` in float32, whose small eigenvalues bfloat16 would lose. Computes one half."""
-    columns = x.T.contiguous()
-    gram = torch.empty(len(columns), len(columns))
-    for start in range(0, len(columns), 512):
-        band = gemm.exact(columns[start:], columns[start : start + 512])
-        gram[start:, start : start + 512] = band
-        gram[start : start + 512, start:] = band.T
-    return gram
-
-
-def _cholesky(hessian: Tensor, damping: Tensor) -> Tensor:
-    damped = hessian.clone()
-    damped.diagonal().add_(damping)
-    return torch.linalg.cholesky(damped)
+def _try(
+    wanted: Tensor, columns: Tensor, steps: Tensor, feedback: Tensor, format: WeightFormat
+) -> tuple[Tensor, Tensor]:
+    """Rounds a few columns with each row of `steps`. Gives values and losses for each try."""
+    low, high = format.limits
+    wanted = (wanted[:, None] / steps).flatten(1)  # all in units of the step
+    errors = (columns[:, None] / steps).flatten(1)
+    values = torch.empty_like(wanted)
+    for i, column in enumerate(wanted):
+        column.addmv_(errors[:i].T, feedback[i, :i])
+        errors[i] -= torch.round(column, out=values[i]).clamp_(low, high)
+    losses = wanted.sub_(values).unflatten(1, steps.shape).mul_(steps).square_()
+    return values.unflatten(1, steps.shape), losses

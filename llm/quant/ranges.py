@@ -16,7 +16,7 @@ Encodings = dict[str, Encoding]
 # Ops that only move values, and so keep their input's encoding.
 MOVES = frozenset(
     {"reshape", "view", "flatten", "squeeze", "unsqueeze", "contiguous", "permute", "transpose"}
-    | {"split", "chunk", "getitem", "cat", *CONVERSIONS}
+    | {"split", "chunk", "getitem", "cat", "fenced", *CONVERSIONS}
 )
 _FIXED_BY_OP = {"softmax": UNIT, "masked_softmax": UNIT, "sigmoid": UNIT, "tanh": SIGNED_UNIT}
 _FIXED_BY_INPUT = {"cos": SIGNED_UNIT, "sin": SIGNED_UNIT}

@@ -1,78 +1,39 @@
-"""Rounds the weights of one block, and runs the calibration text through it."""
+"""Rounds weights to the form in which they are cached, and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
-from llm.model.graph import Node
-from llm.model.walk import Walk
-from llm.quant.gptq import Rounder
-from llm.quant.outliers import token_weights
+from llm.model.graph import Graph
+from llm.quant.gptq import Hessians, Rounder
 from llm.quant.scheme import WeightFormat
 from llm.quant.weights import choose_grid, dequantize
 
-Stored = dict[
-    str, Tensor
-]  # "<layer>.values", ".scales" and ".multipliers"; float ".weight", ".bias"
-RESIDUAL = True
+# A linear layer has "<name>.values", ".scales" and, for LPBQ, ".multipliers". The rest stays float.
+Stored = dict[str, Tensor]
 
 
-def round_matrix(
-    weight: Tensor,
-    format: WeightFormat,
-    rounder: Rounder | None = None,
-    residual_error: Tensor | None = None,
+def round_matrix(weight: Tensor, format: WeightFormat, rounder: Rounder | None = None) -> Stored:
+    if rounder and format.bits < 16:
+        grid, values = rounder.round(weight, format)
+        return grid.tensors(values)
+    grid = choose_grid(weight, format)
+    return grid.tensors(grid.nearest(weight))
+
+
+def round_block(
+    graph: Graph,
+    weights: Mapping[str, Tensor],
+    formats: Mapping[str, WeightFormat],
+    hessians: Hessians,
 ) -> Stored:
-    if rounder is None or format.bits == 16:
-        grid = choose_grid(weight, format)
-        return grid.tensors(grid.nearest(weight))
-    weight = rounder.refit(weight, residual_error)
-    grid = choose_grid(weight, format, rounder.importance)
-    return grid.tensors(rounder.round(weight, grid))
-
-
-def round_nearest(weights: Mapping[str, Tensor], formats: Mapping[str, WeightFormat]) -> Stored:
+    """With GPTQ for the layers whose Hessian is there, and to the nearest value otherwise."""
     stored = dict(weights)
-    for layer, format in formats.items():
-        stored |= prefixed(layer, round_matrix(stored.pop(f"{layer}.weight"), format))
-    return stored
-
-
-def round_gptq(
-    ideal: Sequence[Walk], real: Sequence[Walk], formats: Mapping[str, WeightFormat]
-) -> Stored:
-    """Takes the float and the quantized model through a block in step, a walk for each sequence.
-
-    Each layer is rounded just before it runs, so it sees the errors of all the layers before it.
-    """
-    graph, weights = ideal[0].graph, dict(ideal[0].weights)
-    stored = dict(weights)
-    for walk in real:
-        walk.weights = weights
-
-    def gather(walks: Sequence[Walk], node: Node) -> Tensor:
-        return torch.cat([walk.values[node].flatten(0, -2) for walk in walks])
-
-    counts = token_weights(gather(ideal, graph.inputs[0]).norm(dim=1))
     for source in graph.of("linear_input"):
-        layers = graph.users[source]
-        for walk in (*ideal, *real):
-            walk.run(until=layers[0])
-        rounder = Rounder(gather(real, source), gather(ideal, source), counts)
-        for layer in layers:
-            adds = [u for out in graph.users[layer] for u in graph.users[out] if u.op == "add"]
-            streams = [s for add in adds for s in add.sources() if s in real[0].values]
-            error = (
-                gather(ideal, streams[0]) - gather(real, streams[0])
-                if streams and RESIDUAL
-                else None
-            )
-            name = f"{layer.name}.weight"
-            rounded = round_matrix(stored.pop(name), formats[layer.name], rounder, error)
-            stored |= prefixed(layer.name, rounded)
-            weights[name] = dequantize(**rounded)
-        del rounder
+        rounder = Rounder(hessians.pop(source.name)) if source.name in hessians else None
+        for layer in graph.users[source]:
+            weight = stored.pop(f"{layer.name}.weight")
+            stored |= prefixed(layer.name, round_matrix(weight, formats[layer.name], rounder))
     return stored
 
 

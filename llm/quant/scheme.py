@@ -54,7 +54,9 @@ class Scheme:
 SCHEMES = {
     "16a16w": Scheme({"*": "int16"}, {"*": 16}, kv_bits=16),
     "16a8w": Scheme({"*": "int8", EMBEDDING: "int16"}, {"*": 16}, kv_bits=16),
-    "16a4w": Scheme({"*": "lpbq32", EMBEDDING: "int8", HEAD: "int8"}, {"*": 16}, kv_bits=8),
+    "16a4w": Scheme(
+        {"*": "lpbq32", "*.v_proj": "int8", EMBEDDING: "int8", HEAD: "int8"}, {"*": 16}, kv_bits=8
+    ),
     "8a8w": Scheme({"*": "int8"}, {"*": 8, "*.down_proj": 16, HEAD: 16}, kv_bits=8),
 }
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from llm.quant.scheme import WeightFormat
 
-_MULTIPLIERS = 16  # LPBQ's largest: times a 4-bit value it just fills a signed byte
-_ROWS = 2**18  # elements searched at once, to stay in the CPU's cache
+MULTIPLIERS = 16  # LPBQ's largest: times a 4-bit value it just fills a signed byte
+_ELEMENTS = 2**18  # searched at once, to stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -42,43 +42,35 @@ def dequantize(values: Tensor, scales: Tensor, multipliers: Tensor | None = None
     return (values.reshape(*steps.shape, -1) * steps[..., None]).reshape(values.shape)
 
 
+def covering_steps(weight: Tensor, format: WeightFormat, dim: int) -> Tensor:
+    """The finest steps that hold all of `weight` along `dim`."""
+    low, high = format.limits
+    return torch.maximum(weight.amax(dim) / high, weight.amin(dim) / low).clamp_(min=1e-12)
+
+
 def choose_grid(weight: Tensor, format: WeightFormat, importance: Tensor | None = None) -> Grid:
     """Scales that hold the largest weights.
 
-    Given each input's `importance`, 4-bit scales are searched instead, for the least weighted
-    squared error: there, clipping a few weights is a small price for a finer grid.
+    Given each input's `importance`, per-channel 4-bit scales are searched instead, for the least
+    weighted squared error: clipping a few weights is a small price for a finer grid.
     """
-    parts = [
-        _grid(rows, format, importance if format.bits == 4 else None)
-        for rows in weight.split(max(1, _ROWS // weight.shape[1]))
-    ]
-    return Grid(format, torch.cat([s for s, _ in parts]), torch.cat([m for _, m in parts]).byte())
-
-
-def _grid(weight: Tensor, format: WeightFormat, importance: Tensor | None) -> tuple[Tensor, Tensor]:
-    low, high = format.limits
     blocks = weight.reshape(len(weight), -1, format.block or weight.shape[1])
-    steps = torch.maximum(blocks.amax(2) / high, blocks.amin(2) / low).clamp_(min=1e-12)
-    if importance is not None:
-        importance = importance.reshape(blocks.shape[1:])
+    steps = covering_steps(blocks, format, 2)
+    if format.block:
+        scales = steps.amax(1) / MULTIPLIERS
+        return Grid(format, scales, (steps / scales[:, None]).ceil().clamp(1, MULTIPLIERS).byte())
+    if format.bits == 4 and importance is not None:
+        rows = max(1, _ELEMENTS // weight.shape[1])
+        parts = zip(weight.split(rows), steps.split(rows), strict=True)
+        steps = torch.cat([_search(*part, format, importance) for part in parts])
+    return Grid(format, steps[:, 0], torch.ones(len(weight), 1, dtype=torch.uint8))
 
-    def best(candidates: Tensor) -> Tensor:
-        """For each block, the step among `candidates` with the least error."""
-        errors = []
-        for step in candidates:
-            scaled = blocks / step[..., None]
-            error = scaled.round().clamp_(low, high).sub_(scaled).square_().mul_(importance)
-            errors.append(error.sum(2) * step.square())
-        return candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
-    if not format.block:
-        if importance is not None:
-            steps = best(steps * torch.linspace(0.45, 1, 12)[:, None, None])
-        return steps[:, 0], torch.ones_like(steps)
-
-    scales = steps.amax(1, keepdim=True) / _MULTIPLIERS
-    multipliers = (steps / scales).ceil().clamp_(1, _MULTIPLIERS)
-    if importance is not None:
-        tries = (multipliers + torch.arange(-4, 2)[:, None, None]).clamp_(1, _MULTIPLIERS)
-        multipliers = (best(tries * scales) / scales).round()
-    return scales[:, 0], multipliers
+def _search(weight: Tensor, steps: Tensor, format: WeightFormat, importance: Tensor) -> Tensor:
+    candidates = steps * torch.linspace(0.4, 1, 16)
+    errors = []
+    for step in candidates.T:
+        scaled = weight / step[:, None]
+        error = scaled.round().clamp_(*format.limits).sub_(scaled).square_()
+        errors.append(error @ importance * step.square())
+    return candidates.gather(1, torch.stack(errors, 1).argmin(1, keepdim=True))
