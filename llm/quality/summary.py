@@ -30,8 +30,13 @@ def cells(figures: Result) -> list[str]:
         f"{figures['sqnr_db']:.1f}",
         f"{figures['kl']:#.3g}",
         f"{figures['top1']:.1%}",
-        *("-" if figures[key] is None else f"{figures[key]:#.5g}" for key in ("ppl", "ppl_float")),
+        _perplexity(figures["ppl"]),
+        _perplexity(figures["ppl_float"]),
     ]
+
+
+def _perplexity(value: float | None) -> str:
+    return "-" if value is None else format(value, ",.2f" if value < 1e6 else ".2e")
 
 
 def pair_rows(result: Result) -> list[list[str]]:
