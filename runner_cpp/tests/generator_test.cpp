@@ -91,6 +91,16 @@ TEST(a_prompt_takes_large_steps_and_one_head) {
   CHECK(toy.program->runs("head_1") == 1 && toy.program->runs("head_4") == 0);
 }
 
+TEST(the_end_of_a_full_prompt_takes_a_large_step_too) {
+  for (int cached = 1; cached <= 32; ++cached) {
+    Toy toy({{{1, 128, 127}, {32, 128, 96}}, {1}});
+    toy.generate(sequence(cached), 0);
+    const int before = toy.program->runs("step_1_128");
+    CHECK(toy.generate(sequence(127), 1) == reference(sequence(127), 1));
+    CHECK(toy.program->runs("step_1_128") == before && toy.program->runs("step_32_128") <= 5);
+  }
+}
+
 TEST(guessing_saves_steps_and_changes_no_token) {
   for (const float temperature : {0.0f, 1.0f}) {
     Toy plain(kLong, with(&qnn_llama_options::no_guess, 1)), guessing(kLong);

@@ -43,8 +43,14 @@ Planner::Planner(const Manifest& manifest, int step_tokens) : heads_(manifest.he
 int Planner::room(const Step& step, int past, int remaining) const {
   if (past > last_past(step)) return 0;
   const int count = std::min({step.tokens, step.context - past, remaining});
-  // A chunk that is not the last must end where some step can go on.
-  return count == remaining ? count : std::min(count, max_past_ - past);
+  if (count == remaining) return count;
+  // Any chunk but the last ends where a step of its size can go on or, failing that, another. Or
+  // the end of a long prompt would have to be fed a token at a time.
+  int end = 0;
+  for (const Step* other : steps_) {
+    if (other->tokens == step.tokens) end = std::max(end, last_past(*other));
+  }
+  return std::min(count, (past < end ? end : max_past_) - past);
 }
 
 double Planner::cost(const Step& step) const {
@@ -63,7 +69,8 @@ Chunk Planner::next(int past, int remaining) const {
       if (count > chunk.count) chunk = {*step, count};
     }
     if (!chunk.step) continue;
-    const double total = cost(*chunk.step) * std::ceil(double(remaining) / chunk.count);
+    const double later_steps = std::ceil(double(remaining - chunk.count) / chunk.step->tokens);
+    const double total = cost(*chunk.step) * (1 + later_steps);
     if (!best.step || total < best_cost) best = chunk, best_cost = total;
   }
   return best;
