@@ -32,10 +32,11 @@ class Recipe:
     methods: Mapping[str, bool] = field(default_factory=dict)
     weights: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by scheme, by pattern
     inputs: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    shipped: bool = False  # ours, so its widths are defaults that adapt to the SoC and the weights
 
     def changed(self, where: str, **settings: Any) -> "Recipe":
         """With checked settings in place of its own; those that are `None` are left alone."""
-        _known(settings, [f.name for f in fields(self)], "key", where)
+        _known(settings, [f.name for f in fields(self) if f.name != "shipped"], "key", where)
         given = {k: _checked(k, v, where) for k, v in settings.items() if v is not None}
         return replace(self, **given)
 
@@ -83,6 +84,7 @@ def read_recipe(path: Path) -> Recipe:
     return replace(
         recipe,
         source=str(beside.resolve()) if beside.exists() else recipe.source,
+        shipped=path in shipped().values(),
         plugins=tuple(str((path.parent / plugin).resolve()) for plugin in recipe.plugins),
     )
 

@@ -1,7 +1,6 @@
 """What a recipe comes to for one model on one SoC: defaults filled in, conflicts refused."""
 
 from dataclasses import dataclass, fields
-from fnmatch import filter as matching
 from typing import Any
 
 from llm import console
@@ -73,7 +72,7 @@ def settle(recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool) 
     scheme = recipe.scheme or ("16a4w" if parameters >= _LARGE else "16a8w")
     for table in (recipe.weights, recipe.inputs):
         for pattern in table.get(scheme, {}):
-            if not matching(shapes, pattern):
+            if not recipe.shipped and not any(schemes.matches(name, pattern) for name in shapes):
                 raise UserError(
                     f"the recipe's pattern '{pattern}' matches no layer",
                     f"layers have names like layers.0.mlp.down_proj, {EMBEDDING} and {HEAD}",
@@ -150,7 +149,7 @@ def _format(layer: str, width: int, recipe: Recipe, scheme: str, soc: Soc) -> st
     if format.bits == 16 and not soc.wide_matmul:
         raise UserError(f"{soc} has no 16-bit weights ({layer})", "use --scheme 16a8w")
     if format.block and (not soc.lpbq or width % format.block):
-        if name != default:
+        if name != default and not recipe.shipped:
             why = f"{soc} has no LPBQ" if not soc.lpbq else f"it has {width} inputs"
             raise UserError(
                 f"{layer} cannot be {name}: {why}", 'use "int4" or "int8" in the recipe'

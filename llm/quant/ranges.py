@@ -24,6 +24,9 @@ _FIXED_BY_INPUT = {"cos": SIGNED_UNIT, "sin": SIGNED_UNIT}
 # For text unlike the corpus, a 16-bit range reaches well beyond what 999 rows in 1,000 need, and a
 # little beyond the largest, which may already be a hundred times that.
 _HEADROOM, _PEAK_HEADROOM = 2.0, 1.15
+# In an 8-bit range, clipping counts for more than rounding: it hits single tokens hard.
+_CLIP_PENALTY = 4.0
+_CLOSED_GATE = -10.0  # below this, x * sigmoid(x) is zero whatever x is
 # Masked scores saturate this far below the lowest real one, where softmax gives exactly zero.
 MASK_MARGIN = 20.0
 
@@ -99,8 +102,15 @@ class Observer:
         chosen = {root: self._fixed.get(root) or self._choose(root) for root in roots}
         return {node.name: chosen[self._root(node)] for node in self._parent}
 
+    def _feeds_silu(self, node: Node) -> bool:
+        """Whether `node` is a linear layer whose output is used only as `x * sigmoid(x)`."""
+        users = self._graph.users[self._graph.users[node][0]] if node.op == "linear" else []
+        return [u.op for u in users] == ["sigmoid", "mul"] and users[0] in users[1].sources()
+
     def _choose(self, root: Node) -> Encoding:
         lows, highs = torch.cat(self._extremes[root], dim=1)
+        if self._feeds_silu(root):
+            lows = lows.clamp(min=_CLOSED_GATE)
         low, high = lows.min().item(), highs.max().item()
         bits, symmetric = self._bits[root], root in self._symmetric
         if bits == 16:
@@ -108,16 +118,16 @@ class Observer:
 
         def noise(e: Encoding) -> float:
             clipped = (e.low - lows).relu().square() + (highs - e.high).relu().square()
-            return self._counts[root] * e.scale**2 / 12 + CLIP_PENALTY * clipped.sum().item()
+            return self._counts[root] * e.scale**2 / 12 + _CLIP_PENALTY * clipped.sum().item()
 
-        shares = torch.linspace(1, 0.3, 29).tolist()
-        return min(
-            (Encoding.covering(low * s, high * s, bits, symmetric) for s in shares), key=noise
-        )
-
-
-# Clipping counts for more than rounding: it hits single tokens hard, and new text clips more.
-CLIP_PENALTY = 4.0
+        # One end at a time, since the noise of clipping at either does not depend on the other.
+        shares = torch.linspace(1, 0.2, 33).tolist()
+        if symmetric:
+            return min(
+                (Encoding.covering(low * s, high * s, bits, True) for s in shares), key=noise
+            )
+        low = min((low * s for s in shares), key=lambda x: noise(Encoding.covering(x, high, bits)))
+        return min((Encoding.covering(low, high * s, bits) for s in shares), key=noise)
 
 
 def masked(scores: Encoding) -> Encoding:

@@ -1,5 +1,6 @@
 """Schemes, and the width that each layer's weights and inputs get."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -66,6 +67,14 @@ def layer_names(layers: int) -> list[str]:
     return [EMBEDDING, *(f"layers.{i}.{name}" for i in range(layers) for name in LINEARS), HEAD]
 
 
+def matches(name: str, pattern: str) -> bool:
+    """Patterns are the shell's: `*`, `?`, `[0-9]` and `{2,11}`."""
+    if braces := re.fullmatch(r"(.*?)\{(.*?)\}(.*)", pattern):
+        start, choices, end = braces.groups()
+        return any(matches(name, start + choice.strip() + end) for choice in choices.split(","))
+    return fnmatchcase(name, pattern)
+
+
 def last_match(name: str, *tables: Mapping[str, T]) -> T:
     """The value of the last pattern, in the last table, that matches `name`."""
-    return [v for table in tables for pattern, v in table.items() if fnmatchcase(name, pattern)][-1]
+    return [v for table in tables for pattern, v in table.items() if matches(name, pattern)][-1]

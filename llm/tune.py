@@ -1,0 +1,43 @@
+"""Finds the layers of a 4-bit model that most need more bits, and writes a recipe for a budget."""
+
+from pathlib import Path
+
+from llm import cli, noise
+from llm.errors import UserError
+from llm.pipeline import cache
+from llm.pipeline.recipe import find_recipe
+from llm.qnn.socs import DEFAULT_SOC, find_soc
+
+
+def main() -> int:
+    parser = cli.parser("tune", __doc__, "qwen3-0.6b --bits 4.8 -o tuned.toml")
+    add = parser.add_argument
+    add("model", help="a recipe's name or file, a Hugging Face id, or a folder")
+    add("-o", "--output", type=Path, required=True, metavar="X.toml", help="the recipe to write")
+    add("--bits", type=float, default=4.8, help="for a weight of the blocks, scales included (4.8)")
+    add(
+        "--no-lpbq",
+        dest="lpbq",
+        action="store_false",
+        help="per-channel int4 and int8 only: faster",
+    )
+    add("--soc", default=DEFAULT_SOC, metavar="NAME", help="use only formats that it has")
+    add("--checkpoint", metavar="PATH", help="other weights for the recipe")
+    add("--calibration", nargs="+", type=Path, default=(), metavar="FILE", help="your own text")
+    args = parser.parse_args()
+    if args.output.suffix != ".toml" or not args.output.parent.is_dir():
+        raise UserError(
+            f"cannot write a recipe to {args.output}", "name a .toml in a folder that exists"
+        )
+    recipe = find_recipe(args.model).changed("the options", source=args.checkpoint)
+    soc = find_soc(args.soc)
+    with noise.logged():
+        from llm.pipeline.tune import tune
+    with cache.in_use():
+        tune(recipe, soc, args.bits, args.lpbq, tuple(args.calibration), args.output)
+    print(args.output)
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)
