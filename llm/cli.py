@@ -29,6 +29,8 @@ def positive(text: str) -> int:
 
 def run(main: Callable[[], int]) -> NoReturn:
     """Exits with the status of `main`. A user's mistake ends in a message, with no traceback."""
+    # By default torch's idle threads spin, which on a busy computer slows it several times over.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         status = main()
         sys.stdout.flush()

@@ -1,7 +1,7 @@
 """Messages and progress bars. All go to stderr, so that stdout holds results alone."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -36,3 +36,11 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.{2 if unit == 'GB' else 1}f} {unit}"
     return f"{count:.0f} B"
+
+
+def table(*rows: Sequence[str]) -> str:
+    """The first column is aligned left and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )

@@ -9,6 +9,7 @@ from llm import cli, console, noise
 from llm.files import cache_folder
 from llm.pipeline import cache
 from llm.pipeline.recipe import find_recipe, read_recipe, shipped
+from llm.pipeline.speed import describe, step_costs
 from llm.quant.scheme import SCHEMES
 
 StrPath = str | os.PathLike[str]
@@ -53,7 +54,8 @@ def export(
             from llm.quality.check import measure, require_passed
         simulation = simulate(open_model(job))
         accuracy = measure(simulation) if check else None
-        build(simulation, job.target, job.plan, job.output, accuracy)
+        manifest = build(simulation, job.target, job.plan, job.output, accuracy)
+    console.say(describe(step_costs(manifest)))
     if accuracy:
         require_passed(accuracy, job.output)
     return job.output

@@ -1,0 +1,150 @@
+"""Measures an export with an empty cache, and sets its graphs beside the memory floor and upstream.
+
+Every flag not named here goes to llm.export. Given a .pte, it skips the export.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from llm import cli, console, device, usage
+from llm.errors import UserError
+from llm.files import cache_folder
+from llm.info import info
+from llm.pipeline.speed import describe, millions
+
+# ExecuTorch 1.5.1's examples/qualcomm/oss_scripts/llama on 2 cores, which builds the decode graph
+# only. docs/benchmarks.md has the method.
+_UPSTREAM_BUILD = {
+    "source": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "scheme": "16a8w",
+    "kv_bits": 16,
+}
+_UPSTREAM = {"cpu_seconds": 1602, "peak_bytes": 5.1 * 2**30, "sqnr_db": 23.7, "agreement_db": 21}
+_UPSTREAM_CYCLES = {("SA8255", "decode", 1024): 7.24e6}
+_PROMPT = "Describe how rivers shape the land they flow through. " * 12
+
+_FIGURES = {
+    "wall_seconds": ("export, wall time", lambda x: f"{x:,.0f} s"),
+    "cpu_seconds": ("export, CPU time", lambda x: f"{x:,.0f} s"),
+    "peak_bytes": ("export, peak memory", lambda x: f"{x / 2**30:.2f} GiB"),
+    "file_bytes": ("file", console.size),
+    "sqnr_db": ("SQNR, simulated", lambda x: f"{x:.1f} dB"),
+    "kl": ("KL", lambda x: f"{x:.4f}"),
+    "top1": ("top-1 agreement", lambda x: f"{x:.1%}"),
+    "ppl": ("perplexity", lambda x: f"{x:.2f}"),
+    "ppl_float": ("perplexity in float", lambda x: f"{x:.2f}"),
+    "agreement_db": ("emulator against simulation", lambda x: f"{x:.1f} dB"),
+    "first_token_ms": ("device, first token", lambda x: f"{x:,.0f} ms"),
+    "tokens_per_second": ("device, tokens a second", lambda x: f"{x:.1f}"),
+}
+
+
+def _arguments() -> tuple[argparse.Namespace, list[str]]:
+    parser = cli.parser(
+        "bench", __doc__, "smollm2-135m --soc SA8255 --context 1024 --text book.txt"
+    )
+    add = parser.add_argument
+    add("model", help="a .pte, or whatever llm.export takes; it comes first")
+    add("-o", "--output", type=Path, metavar="X.pte", help="keep the exported file")
+    add("--warm", action="store_true", help="export with your own cache, not an empty one")
+    add("--text", type=Path, metavar="FILE", help="also measure accuracy on this text")
+    add("--tokens", type=cli.positive, default=2048, metavar="N", help="of that text (2048)")
+    add("--htp-tokens", type=cli.positive, metavar="N", help="also run this many on the emulator")
+    add("--backend", choices=["device"], help="also measure tokens a second on an attached device")
+    device.add_arguments(parser)
+    add("--json", action="store_true", help="print the result as JSON")
+    args, flags = parser.parse_known_args()
+    if flags and args.model.endswith(".pte"):
+        parser.error(f"unrecognized arguments for a .pte: {' '.join(flags)}")
+    if args.text and not args.text.is_file():
+        raise UserError(f"there is no file {args.text}", "check the path")
+    return args, flags
+
+
+def _evaluate(path: Path, environment: dict[str, str], *flags: object) -> dict[str, Any]:
+    command = [sys.executable, "-m", "llm.eval", str(path), "--json", *map(str, flags)]
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE)
+    if done.returncode:
+        raise UserError("the evaluation failed: see above")
+    return dict(json.loads(done.stdout))
+
+
+def _measure(args: argparse.Namespace, flags: list[str], scratch: Path) -> dict[str, Any]:
+    path, environment, result = Path(args.model), dict(os.environ), {}
+    if path.suffix != ".pte":
+        path = args.output or scratch / "bench.pte"
+        environment |= {} if args.warm else {"LLM_CACHE_DIR": str(scratch)}
+        command = [sys.executable, "-m", "llm.export", args.model, "-o", str(path), *flags]
+        status, result = usage.measure(command, environment)
+        if status:
+            raise UserError("the export failed: see above")
+    found: dict[str, Any] = info(path) | result
+    text = ["--text", args.text] if args.text else []
+    if text:
+        figures = _evaluate(path, environment, *text, "--tokens", args.tokens)
+        found |= {key: figures[key] for key in _FIGURES if key in figures}
+    if args.htp_tokens:
+        flags = ["--backend", "htp", "--tokens", str(args.htp_tokens), "--decode-tokens", "0"]
+        found["emulator_run"] = figures = _evaluate(path, environment, *text, *flags)
+        found["agreement_db"] = figures["graphs"]["prefill"]["sim_htp"]["sqnr_db"]
+    if args.backend or args.device:
+        with device.open_runner(path, args.device) as runner:
+            flags = ["--prompt", _PROMPT, "--max-tokens", "64", "--temperature", "0", "--json"]
+            turn = json.loads(runner.run(flags))
+        found |= {key: turn[key] for key in _FIGURES if key in turn}
+    return found
+
+
+def _text(found: dict[str, Any]) -> str:
+    comparable = _UPSTREAM_BUILD.items() <= found.items()
+    upstream = _UPSTREAM if comparable else {}
+    figures = [
+        (label, show(found[key]), show(upstream[key]) if key in upstream else "-")
+        for key, (label, show) in _FIGURES.items()
+        if found.get(key) is not None
+    ]
+    cycles = _UPSTREAM_CYCLES if comparable else {}
+    floors = [
+        (
+            f"{step['kind']}, context {step['context']}",
+            console.size(step["least_bytes"]),
+            f"{step['ddr_bytes'] / step['least_bytes']:.2f}" if step["ddr_bytes"] else "-",
+            millions(step["floor_cycles"]),
+            f"{step['est_cycles'] / step['floor_cycles']:.2f}" if step["est_cycles"] else "-",
+            millions(cycles.get((found["soc"], step["kind"], step["context"]))),
+        )
+        for step in found["steps"]
+    ]
+    heading = (
+        "step",
+        "weights + cache",
+        "DDR / that",
+        "SA8255 floor",
+        "cycles / floor",
+        "upstream",
+    )
+    parts = [
+        console.table(("", "qnn-llm", "upstream"), *figures),
+        describe(found["steps"]),
+        console.table(heading, *floors),
+    ]
+    return "\n\n".join(parts)
+
+
+def main() -> int:
+    args, flags = _arguments()
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:  # /tmp may be memory
+        found = _measure(args, flags, Path(scratch))
+    print(json.dumps(found) if args.json else _text(found))
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)
