@@ -6,10 +6,12 @@ import pytest
 import torch
 from eval_support import command, evaluated, simulation_of, spoiled
 
+from llm.pipeline.quantized import Quantized
 from llm.quality.layers import tensor_errors
 from llm.quality.report import render
 from llm.quality.text import Window
 from llm.quality.verdict import judge
+from llm.quant.encoding import Encoding
 
 
 @pytest.mark.parametrize(
@@ -44,18 +46,36 @@ def test_the_error_accumulated_in_the_logits_is_the_models(tiny_pte, capfd):
 
 def test_spoiled_weights_are_named_first(tiny_pte, monkeypatch):
     simulation = simulation_of(tiny_pte())
-    sound = type(simulation.quantized).weights
+    sound = Quantized.weights
 
     def weights(self, layer):
         found = sound(self, layer)
         found["mlp.up_proj.weight"] *= 1.1 if layer == 1 else 1
         return found
 
-    monkeypatch.setattr(type(simulation.quantized), "weights", weights)
-    errors = tensor_errors(simulation, [Window("text", torch.arange(100).tolist())])
+    monkeypatch.setattr(Quantized, "weights", weights)
+    errors = tensor_errors(simulation, [Window("text", range(100))])
     worst = min(errors, key=lambda error: error.alone_db)
     assert worst.name == "layers.1.mlp.up_proj.weight"
     assert worst.alone_db == pytest.approx(20, abs=0.2)
+
+
+def test_clipping_a_closed_gate_is_no_error(tiny_pte, monkeypatch):
+    simulation = simulation_of(tiny_pte())
+
+    def with_a_closed_gate(sound):
+        closed = torch.zeros(simulation.quantized.model.config.mlp)
+        closed[0] = -1000
+        return lambda self, layer: sound(self, layer) | {"mlp.gate_proj.bias": closed}
+
+    for name in ("weights", "float_weights"):
+        monkeypatch.setattr(Quantized, name, with_a_closed_gate(getattr(Quantized, name)))
+    for encodings in simulation.encodings[1:-1]:
+        for name in ("mlp.gate_proj", "mlp.gate_proj.output"):
+            encodings[name] = Encoding.covering(-20, 20, 16)
+    errors = tensor_errors(simulation, [Window("text", range(100))])
+    gate = next(error for error in errors if error.name == "layers.0.mlp.gate_proj")
+    assert gate.alone_db > 60 and gate.clipped == 0
 
 
 def test_loops_and_replies_that_do_not_stop_are_warned_of(tiny_pte):

@@ -4,12 +4,14 @@ The float model here is the transformed one, whose tensors are those that the en
 """
 
 import functools
+import math
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from llm import console
 from llm.model.graph import Graph, Node
@@ -152,6 +154,8 @@ class _Probe:
         self._simulate = simulator(encodings)
         known = {node for node in graph.inputs if encodings.get(node.name) in measured}
         self._watched = {node for node in graph.nodes if rounds(node, encodings)} - known
+        opened = [node.args[0] for node in graph.of("sigmoid")]
+        self._gates = {g for n in opened if n.op == "linear_output" for g in (n, *n.sources())}
         self._waiting: deque[Tensor] = deque()
         self._ideal: dict[Node, Tensor] = {}
         self._matrices: dict[str, _Sums] = {}
@@ -184,9 +188,12 @@ class _Probe:
             encoding = self._encodings[node.name]
             if not (seen := ideal.isfinite()).all():  # masked scores are meant to saturate
                 ideal, real = ideal[seen], real[seen]
+            values, low = [ideal, encoding.simulate(ideal), real], encoding.low
+            if node in self._gates:  # and so is a closed gate: only what it lets through counts
+                values, low = [functional.silu(value) for value in values], -math.inf
             sums = self._sums.setdefault(node.name, _Sums("activation", encoding.bits))
-            sums.add_noise(ideal, encoding.simulate(ideal), real)
-            sums.add_range(ideal, encoding.low, encoding.high, encoding.scale)
+            sums.add_noise(*values)
+            sums.add_range(ideal, low, encoding.high, encoding.scale)
         return x
 
     def errors(self) -> list[TensorError]:
