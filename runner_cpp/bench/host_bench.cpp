@@ -33,10 +33,10 @@ double seconds_since(Clock::time_point start) {
 class IdleProgram final : public Program {
  public:
   explicit IdleProgram(const Manifest& manifest) {
-    step_.input_bytes = {4, kHeadDim, kHeadDim, 2 * (kContext + 1)};
+    step_.input_bytes = {4, 2 * kHeadDim, 2 * kHeadDim, 2 * kContext};
     step_.output_bytes = {2 * kHidden};
     for (const CacheEntry& entry : manifest.cache) {
-      step_.input_bytes.push_back(entry.slot_bytes() * kContext);
+      step_.input_bytes.push_back(entry.slot_bytes() * (kContext - 1));
       step_.output_bytes.push_back(entry.slot_bytes());
     }
     head_.input_bytes = {2 * kHidden};
@@ -76,7 +76,9 @@ Manifest make_manifest(std::string_view zeros) {
   Manifest manifest{};
   Segment segment{"step", {"ids", "rows:cos", "rows:sin", "mask"}, {"hidden"}};
   for (size_t i = 0; i < 2 * kLayers; ++i) {
-    manifest.cache.push_back({cat("kv", i), cat("new", i), kKvHeads, kHeadDim, 2, 32768});
+    const size_t inner = i % 2 ? kHeadDim : 1;  // keys are transposed, as the exporter has them
+    manifest.cache.push_back(
+        {cat("kv", i), cat("new", i), kKvHeads * kHeadDim / inner, inner, 1, 128});
     segment.inputs.push_back(manifest.cache.back().name);
     segment.outputs.push_back(manifest.cache.back().update);
   }
@@ -86,7 +88,7 @@ Manifest make_manifest(std::string_view zeros) {
   manifest.vocab_size = kVocab;
   manifest.mask = {65535, 0};
   manifest.logits = {kLogits, kLogits, 0.001f, 25000};
-  manifest.steps = {{1, kContext, kContext, "hidden", {segment}, 0}};
+  manifest.steps = {{1, kContext, kContext - 1, "hidden", {segment}, 0}};
   manifest.heads = {{1, "head", 0}};
   return manifest;
 }
