@@ -56,7 +56,7 @@ def level(
     if methods.scale_mlp:
         scale_mlp(weights, channels, formats["mlp.down_proj"], input_bits)
     if methods.scale_keys:
-        scale_keys(weights, channels, config)
+        scale_keys(weights, channels, config, input_bits["self_attn.q_proj"])
     if methods.scale_values:
         scale_values(weights, channels, config)
     if methods.rotate_values:
