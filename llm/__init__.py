@@ -1,11 +1,28 @@
 """Llama and Qwen models on Snapdragon NPUs. docs/api.md lists what is public."""
 
+import importlib
+from typing import Any
+
 __version__ = "0.1.0"
 
+# Each is imported on first use, so that commands start at once.
+_PUBLIC = {
+    "Session": "llm.session",
+    "UserError": "llm.errors",
+    "Block": "llm.model.block",
+    "MLP": "llm.model.block",
+    "register_block": "llm.model.variants",
+    "Builder": "llm.qnn.builder",
+    "Declined": "llm.qnn.builder",
+    "register_rule": "llm.qnn.variant_rules",  # after the kit's own rules, so that it replaces them
+    "Value": "llm.qnn.ir",
+    "Encoding": "llm.quant.encoding",
+    "register_op_package": "llm.qnn.packages",
+}
+__all__ = list(_PUBLIC)
 
-def __getattr__(name: str) -> type:
-    if name != "Session":
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
         raise AttributeError(f"module 'llm' has no attribute '{name}'")
-    from llm.session import Session  # on first use, so that commands start at once
-
-    return Session
+    return getattr(importlib.import_module(_PUBLIC[name]), name)

@@ -15,6 +15,7 @@ from llm import cli, console, device, files, noise
 from llm.artifact.container import read_manifest
 from llm.errors import UserError
 from llm.pipeline import cache
+from llm.plugins import load_plugins
 from llm.quality.gate import Gate
 from llm.quality.options import DECODE_TOKENS, GENERATE, TOKENS, Options
 
@@ -56,6 +57,14 @@ def _parser() -> argparse.ArgumentParser:
     device.add_arguments(parser)
     add("--json", action="store_true", help="print the result as JSON")
     add("--layers", action="store_true", help="find the tensors where the error arises")
+    add(
+        "--plugin",
+        dest="plugins",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="Python that registers the file's block, rules or op packages; may be repeated",
+    )
     add("--report", type=Path, metavar="X.html", help="write it all as one page")
 
     add = parser.add_argument_group("text").add_argument
@@ -150,6 +159,7 @@ def main() -> int:
             from llm.quality.evaluate import evaluate
             from llm.quality.report import render
             from llm.quality.summary import summary
+        load_plugins(args.plugins)
         result = evaluate(args.model, manifest, _filled(Options, args))
     result["missed"] = _filled(Gate, args).misses(result)
     if args.report:

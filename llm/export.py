@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from llm import cli, console, noise
@@ -30,6 +31,9 @@ def export(
     calibration: Sequence[StrPath] = (),
     calibration_tokens: int | None = None,
     kv_bits: int | None = None,
+    block: str | None = None,
+    plugins: Sequence[StrPath] = (),
+    strict: bool = False,
     check: bool = True,
 ) -> Path:
     """Does what the command does, with its flags as arguments. Returns the file's path."""
@@ -45,16 +49,18 @@ def export(
         shards=shards,
         calibration_tokens=calibration_tokens,
         kv_bits=kv_bits,
+        block=block,
     )
+    recipe = replace(recipe, plugins=(*recipe.plugins, *map(os.path.abspath, plugins)))
     with cache.in_use():
         path = None if output is None else Path(output)
         job = plan_job(recipe, choose_target(soc, emulator), path, [Path(f) for f in calibration])
         with noise.logged():
             from llm.pipeline.export import build, open_model, simulate
             from llm.quality.check import measure, require_passed
-        simulation = simulate(open_model(job))
+        simulation = simulate(open_model(job, strict))
         accuracy = measure(simulation) if check else None
-        manifest = build(simulation, job.target, job.plan, job.output, accuracy)
+        manifest = build(simulation, job.target, job.plan, job.output, accuracy, strict)
     console.say(describe(step_costs(manifest)))
     if accuracy:
         require_passed(accuracy, job.output)
@@ -84,6 +90,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--calibration", nargs="+", default=(), metavar="FILE", help="your own calibration text")
     add("--calibration-tokens", type=cli.positive, metavar="N", help="how much of the text to use")
     add("--no-check", dest="check", action="store_false", help="skip the accuracy check")
+    add = parser.add_argument_group("blocks and ops of your own").add_argument
+    add("--block", metavar="NAME", help="a block that a plugin registers")
+    add(
+        "--plugin",
+        dest="plugins",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="Python to run first; may be repeated",
+    )
+    add("--strict", action="store_true", help="refuse ops that would run on the CPU")
     add = parser.add_argument_group("instead of exporting").add_argument
     add("--list", action="store_true", help="show the recipes")
     add("--list-cache", action="store_true", help="show the cached work")

@@ -11,25 +11,29 @@ from llm.model.block import Block
 
 Maker = TypeVar("Maker", bound=Callable[[ModelConfig], nn.Module])
 
-_BLOCKS: dict[str, Callable[[ModelConfig], nn.Module]] = {"standard": Block}
+BLOCKS: dict[str, Callable[[ModelConfig], nn.Module]] = {"standard": Block}
 
 
 def register_block(name: str) -> Callable[[Maker], Maker]:
-    """Decorates a subclass of `Block`, for recipes that say `block = "<name>"`."""
+    """Decorates a subclass of `Block`, for `--block NAME` and recipes' `block` key."""
+
+    if not isinstance(name, str):
+        raise UserError("register_block takes a name", 'write @llm.register_block("name")')
 
     def register(maker: Maker) -> Maker:
         if name == "standard":
             raise UserError("the block name 'standard' is taken", "choose another")
-        _BLOCKS[name] = maker
+        BLOCKS[name] = maker
         return maker
 
     return register
 
 
 def make_block(name: str, config: ModelConfig) -> nn.Module:
-    if name not in _BLOCKS:
+    if name not in BLOCKS:
         raise UserError(
-            f"no block named '{name}' is registered; there are: {', '.join(_BLOCKS)}",
-            "name the Python file that calls llm.register_block in the recipe's `plugins`",
+            f"no block named '{name}' is registered; there are: {', '.join(BLOCKS)}",
+            "name the Python file that calls llm.register_block with --plugin, "
+            "or in the recipe's `plugins`",
         )
-    return _BLOCKS[name](config)
+    return BLOCKS[name](config).eval()

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from executorch.exir import schema
+
+from llm import noise
 from llm.artifact.container import Manifest, write_container
 from llm.artifact.program import Program
 from llm.model.positions import rope_rows
@@ -13,11 +16,14 @@ from llm.pipeline.contexts import Context
 from llm.pipeline.simulation import Simulation
 from llm.pipeline.steps import Step, cache_names
 from llm.pipeline.sweep import load
+from llm.plugins import blamed
 from llm.qnn.estimate import Cost
 from llm.qnn.ir import Segment
 from llm.quant.encoding import SIGNED_UNIT, Encoding
 from llm.quant.ranges import mask_encoding
 from llm.quant.scheme import EMBEDDING, HEAD
+
+Entries = dict[str, dict[str, Any]]  # of the manifest, by the name of a segment
 
 
 def assemble(
@@ -30,15 +36,30 @@ def assemble(
     manifest: Manifest,
 ) -> None:
     model = simulation.quantized.model
-    program = Program()
+    base, entries, sections = _cpu_part([s for step in steps for s in step.segments if s.on_cpu])
+    program = Program(base)
     bits = model.settings.format(EMBEDDING).bits
     for tokens, output in {step.tokens: step.embedded for step in steps}.items():
         program.add_embedding(f"embed_{tokens}", model.config.vocab, bits, output)
     for context in contexts:
         program.add_context(context.path.read_bytes(), options, context.segments)
     costs = {method: cost for context in contexts for method, cost in context.costs.items()}
-    described = manifest | {"program": _describe(simulation, steps, heads, costs)}
-    write_container(path, program.write, _tables(simulation), described)
+    described = manifest | {"program": _describe(simulation, steps, heads, costs, entries)}
+    write_container(path, program.write, _tables(simulation) | sections, described)
+
+
+def _cpu_part(
+    segments: Sequence[Segment],
+) -> tuple[schema.Program | None, Entries, dict[str, bytes]]:
+    """The methods, manifest entries and sections of the segments that run on the CPU."""
+    if not segments:
+        return None, {}, {}
+    with noise.logged(), blamed("the CPU's ops cannot be traced", "see docs/custom-ops.md"):
+        from llm.artifact.cpu_methods import CpuMethods  # slow to import, and seldom needed
+
+        methods = CpuMethods()
+        entries = {segment.method: methods.add(segment) for segment in segments}
+        return methods.program(), entries, methods.sections
 
 
 def _cache_encodings(simulation: Simulation, layer: int) -> list[Encoding]:
@@ -70,7 +91,11 @@ def _tables(simulation: Simulation) -> dict[str, bytes | memoryview]:
 
 
 def _describe(
-    simulation: Simulation, steps: Sequence[Step], heads: Sequence[Segment], costs: dict[str, Cost]
+    simulation: Simulation,
+    steps: Sequence[Step],
+    heads: Sequence[Segment],
+    costs: dict[str, Cost],
+    on_cpu: Entries,
 ) -> dict[str, Any]:
     model = simulation.quantized.model
     config, logits = model.config, simulation.encodings[-1][HEAD]
@@ -96,7 +121,7 @@ def _describe(
             "scale": logits.scale,
             "zero_point": logits.zero_point,
         },
-        "steps": [_describe_step(step, costs) for step in steps],
+        "steps": [_describe_step(step, costs, on_cpu) for step in steps],
         "heads": [
             {"tokens": head.inputs["hidden"].shape[-2], "method": head.method, **costs[head.method]}
             for head in heads
@@ -104,15 +129,15 @@ def _describe(
     }
 
 
-def _describe_step(step: Step, costs: dict[str, Cost]) -> dict[str, Any]:
+def _describe_step(step: Step, costs: dict[str, Cost], on_cpu: Entries) -> dict[str, Any]:
     embedding = {
         "method": f"embed_{step.tokens}",
         "inputs": ["section:embedding", "section:embedding_scales", "ids"],
         "outputs": [step.embedded.name],
     }
     segments = [
-        {"method": s.method, "inputs": list(s.inputs), "outputs": list(s.outputs)}
-        | ({"cpu_ops": [op.type for op in s.ops]} if s.on_cpu else {})
+        on_cpu.get(s.method)
+        or {"method": s.method, "inputs": list(s.inputs), "outputs": list(s.outputs)}
         for s in step.segments
     ]
     return {

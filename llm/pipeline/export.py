@@ -9,6 +9,7 @@ from llm.artifact.container import Manifest, read_manifest
 from llm.pipeline.assemble import assemble
 from llm.pipeline.calibrate import calibrate, read_encodings
 from llm.pipeline.contexts import compile_all
+from llm.pipeline.inspection import inspect_block, on_cpu, refusal
 from llm.pipeline.job import Job
 from llm.pipeline.model import Model
 from llm.pipeline.plan import Plan, Target
@@ -16,16 +17,19 @@ from llm.pipeline.quantize import quantize
 from llm.pipeline.quantized import Quantized
 from llm.pipeline.simulation import Simulation
 from llm.pipeline.steps import lower_head, lower_step
+from llm.plugins import load_plugins
 from llm.qnn import sdk
-from llm.qnn.ir import Segment
 from llm.qnn.options import compile_options, run_options
+from llm.qnn.packages import OpPackage, packages_for
 
 
-def open_model(job: Job) -> Model:
+def open_model(job: Job, strict: bool = False) -> Model:
     """Meets all that can still be refused before the long stages start."""
     model = Model(job.name, job.checkpoint, job.settings, job.calibration)
     sdk.version()
-    _ = model.documents, model.block
+    _ = model.documents
+    load_plugins(job.settings.plugins)
+    inspect_block(model, job.target.emulator, strict)
     job.checkpoint.fetch()
     _ = model.text
     return model
@@ -38,7 +42,12 @@ def simulate(model: Model) -> Simulation:
 
 
 def build(
-    simulation: Simulation, target: Target, plan: Plan, path: Path, accuracy: Manifest | None = None
+    simulation: Simulation,
+    target: Target,
+    plan: Plan,
+    path: Path,
+    accuracy: Manifest | None = None,
+    strict: bool = False,
 ) -> Manifest:
     """Lowers and compiles a quantized model, and writes its .pte."""
     quantized, encodings = simulation.quantized, simulation.encodings
@@ -49,20 +58,28 @@ def build(
         for tokens in settings.step_tokens
     ]
     heads = [lower_head(quantized, encodings[-1], tokens) for tokens in settings.step_tokens]
-    by_place = zip(*(step.segments for step in steps), strict=True)
-    groups: list[Sequence[Segment]] = [same for same in by_place if not same[0].on_cpu]
-    options = compile_options(target.soc, target.shared_weights)
+    if strict and (found := on_cpu(step.segments for step in steps))["ops"]:
+        raise refusal(found)  # a rule has declined the encodings that calibration chose
+    groups = [
+        [segment for step in steps for segment in step.shards[i] if not segment.on_cpu]
+        for i in range(len(plan.shards))
+    ]
+    ops = (op for group in (*groups, heads) for segment in group for op in segment.ops)
+    packages = packages_for(ops, target.emulator)
+    options = compile_options(target.soc, target.shared_weights, packages)
     contexts = compile_all(model.name, options, [*groups, heads], plan.workers)
 
     spill_fill = 0 if target.emulator else max(context.spill_fill for context in contexts)
-    options = run_options(target.soc, target.emulator, spill_fill)
-    manifest = _describe(quantized, target, plan) | {"accuracy": accuracy}
+    options = run_options(target.soc, target.emulator, spill_fill, packages)
+    manifest = _describe(quantized, target, plan, packages) | {"accuracy": accuracy}
     assemble(path, simulation, steps, heads, contexts, options, manifest)
     console.say(f"wrote      {path} ({console.size(path.stat().st_size)})")
     return read_manifest(path)
 
 
-def _describe(quantized: Quantized, target: Target, plan: Plan) -> Manifest:
+def _describe(
+    quantized: Quantized, target: Target, plan: Plan, packages: Sequence[OpPackage]
+) -> Manifest:
     model, checkpoint = quantized.model, quantized.model.checkpoint
     return {
         "target": {
@@ -71,7 +88,7 @@ def _describe(quantized: Quantized, target: Target, plan: Plan) -> Manifest:
             "qnn_version": sdk.version(),
             "emulator": not target.shared_weights,
             "shared_weights": target.shared_weights,
-            "op_packages": [],
+            "op_packages": [package.to_json() for package in packages],
         },
         "text": model.text.described,
         "model": {

@@ -9,6 +9,7 @@ from llm import console, files
 from llm.artifact.container import Manifest, read_section
 from llm.checkpoint import Checkpoint, open_checkpoint
 from llm.errors import UserError
+from llm.model.variants import BLOCKS
 from llm.pipeline.cache import Entry
 from llm.pipeline.calibrate import from_json
 from llm.pipeline.export import build
@@ -18,6 +19,7 @@ from llm.pipeline.quantize import quantize
 from llm.pipeline.quantized import Quantized
 from llm.pipeline.settings import Settings
 from llm.pipeline.simulation import Simulation
+from llm.qnn.packages import PACKAGES
 from llm.qnn.socs import find_soc
 from llm.quant.ranges import Encodings
 
@@ -27,6 +29,7 @@ def reopen(
 ) -> Simulation:
     """`checkpoint` and `calibration` stand in for the manifest's, if those have moved."""
     origin = manifest["origin"]
+    _require_plugins(manifest)
     model = Model(
         manifest["model"]["name"],
         _checkpoint(manifest, checkpoint),
@@ -58,6 +61,22 @@ def build_twin(simulation: Simulation, manifest: Manifest, positions: int, path:
     check_disk(plan, model.name, path, download=0)
     quantized = replace(simulation.quantized, model=model)
     build(replace(simulation, quantized=quantized), target, plan, path)
+
+
+def _require_plugins(manifest: Manifest) -> None:
+    """A file may come from anyone, so the code that it names runs only if the user names it too."""
+    recipe = manifest["recipe"]
+    lacking = [] if recipe["block"] in BLOCKS else [f"the block '{recipe['block']}'"]
+    for package in manifest["target"]["op_packages"]:
+        known, host = PACKAGES.get(package["name"]), package["libraries"]["host"]
+        if known is None or str(known.libraries["host"]) != host:
+            lacking.append(f"the op package {package['name']} in {host}")
+    if lacking:
+        used = f"; the export had {', '.join(recipe['plugins'])}" if recipe["plugins"] else ""
+        raise UserError(
+            f"the file needs {lacking[0]}, which is not registered",
+            f"name the Python file that registers it with --plugin, if you trust it{used}",
+        )
 
 
 def _checkpoint(manifest: Manifest, given: str | None) -> Checkpoint:

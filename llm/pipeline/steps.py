@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from llm.model.graph import Graph
 from llm.model.walk import block_inputs, empty_cache, examples
+from llm.pipeline.model import Model
 from llm.pipeline.quantized import Quantized
 from llm.qnn.head import fold_logits
 from llm.qnn.ir import CpuOp, Op, Segment, Value
@@ -23,13 +26,30 @@ class Step:
     context: int
     slots: int
     embedded: Value  # what the embedding op writes, and the first segment reads
-    segments: list[Segment]
+    shards: list[list[Segment]]  # ops that run on the CPU cut a shard into several
     output: str
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [segment for shard in self.shards for segment in shard]
 
 
 def cache_names(layer: int) -> list[tuple[str, str]]:
     """The buffers of a layer's keys and values, and of their updates."""
     return [(f"{kind}{layer}", f"{kind}{layer}_new") for kind in "kv"]
+
+
+def step_inputs(model: Model, tokens: int, context: int) -> tuple[Graph, list[Tensor]]:
+    """The block as a step arranges it, and inputs of the step's shapes."""
+    config, stacked = model.config, tokens <= _FEW
+    graph = model.stacked_block if stacked else model.block
+    # Slots and tokens add up to the context, to fill whole tiles. Only the step that checks guesses
+    # goes over: it alternates with decoding, so the two must lay the cache out alike.
+    slots = context - (1 if tokens == model.settings.verify else tokens)
+    inputs = block_inputs(config, torch.zeros(tokens, config.hidden), empty_cache(config, slots))
+    rows = TILE_ROWS if not stacked and tokens % TILE_ROWS == 0 else 1
+    inputs[:4] = [x.reshape(1, rows, tokens // rows, -1) for x in inputs[:4]]
+    return graph, inputs
 
 
 def lower_step(
@@ -40,14 +60,8 @@ def lower_step(
     context: int,
 ) -> Step:
     model = quantized.model
-    config, stacked = model.config, tokens <= _FEW
-    graph = model.stacked_block if stacked else model.block
-    # Slots and tokens add up to the context, to fill whole tiles. Only the step that checks guesses
-    # goes over: it alternates with decoding, so the two must lay the cache out alike.
-    slots = context - (1 if tokens == model.settings.verify else tokens)
-    inputs = block_inputs(config, torch.zeros(tokens, config.hidden), empty_cache(config, slots))
-    rows = TILE_ROWS if not stacked and tokens % TILE_ROWS == 0 else 1
-    inputs[:4] = [x.reshape(1, rows, tokens // rows, -1) for x in inputs[:4]]
+    graph, inputs = step_inputs(model, tokens, context)
+    slots = inputs[-1].shape[2]
     shapes = examples(graph, inputs)
     x_shape, rope_shape, _, mask_shape, *cache_shapes = (tuple(x.shape) for x in inputs)
     embedded = x = Value("hidden0", x_shape, encodings[0]["output"])
@@ -55,7 +69,7 @@ def lower_step(
         *(Value(f"rows:{name}", rope_shape, encodings[1][name]) for name in ("cos", "sin")),
         Value("mask", mask_shape, mask_encoding(model.block, encodings[1:-1])),
     ]
-    segments: list[Segment] = []
+    segments: list[list[Segment]] = []
     for index, shard in enumerate(shards):
         ops: list[Op | CpuOp] = []
         results: dict[Value, str] = {}
@@ -72,7 +86,7 @@ def lower_step(
             ops += added
             results |= zip(new, updates, strict=True)
         results[x] = f"hidden{index + 1}"
-        segments += cut(f"shard{index}_{tokens}_{context}", ops, results)
+        segments.append(cut(f"shard{index}_{tokens}_{context}", ops, results))
         x = Value(results[x], x.shape, x.encoding)
     return Step(tokens, context, slots, embedded, segments, x.name)
 

@@ -1,6 +1,5 @@
 """The emitter: walks a traced graph, applies the rules, and cuts the ops into segments."""
 
-import contextlib
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,16 +7,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-import llm.qnn.rules  # noqa: F401  (fills the table)
+import llm.qnn.rules  # these two fill the table
+import llm.qnn.variant_rules  # noqa: F401
 from llm.errors import UserError
 from llm.model.graph import CONVERSIONS, Graph, Node
 from llm.model.walk import map_tensors
+from llm.plugins import blamed
 from llm.qnn.builder import RULES, Builder, Declined
+from llm.qnn.cpu_ops import fall_back, leaves
 from llm.qnn.ir import CpuOp, Filter, Op, Segment, Value
 from llm.quant.ranges import MOVES, Encodings
+
+_RANKS = range(1, 6)  # that HTP's ops take
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Layer:
     """What makes one layer of the shared graph."""
 
     name: str
-    file: Path  # of its rounded weights
+    file: Path | None  # of its rounded weights; without one, the ops only show the layer's form
     digest: str
     bits: Mapping[str, int]  # of each linear layer's weights
     encodings: Encodings
@@ -40,62 +45,85 @@ def lower(
     for index, node in enumerate(graph.nodes):
         if node.op == "input":
             continue
-        moved = {x.encoding for x in _leaves([values[s] for s in node.sources()], Value)}
+        moved = {x.encoding for x in leaves([values[s] for s in node.sources()], Value)}
         keeps = node.op in MOVES and node.op not in CONVERSIONS and len(moved) == 1
-        encoding = moved.pop() if keeps else layer.encodings.get(node.name)
+        encoding = next(iter(moved)) if keeps else layer.encodings.get(node.name)
         builder = Builder(f"{layer.name}.{node.name}.{index}", examples[node], encoding)
         args, kwargs = node.arguments(values.__getitem__)
-        if not _leaves(examples[node], Tensor):
+        if not leaves(examples[node], Tensor):
             values[node] = examples[node]  # a shape, or arithmetic on one
         elif node.op == "getitem" and isinstance(args[0], tuple):
             values[node] = args[0][args[1]]
-        elif node.op == "constant" and builder.encoding:
-            values[node] = builder.constant(node.call(), builder.encoding)
+        elif not moved:
+            values[node] = _constants(builder, node.call(*args, **kwargs))
+        elif node.module is not None:
+            values[node] = _apply_to_rows(builder, node, args[0], _weights(node, layer))
         else:
-            values[node] = _apply(builder, node, (*args, *_weights(node, layer)), kwargs, values)
-            ops += builder.ops
+            result = _apply(builder, node, args, kwargs)
+            values[node] = fall_back(builder, node, values) if result is None else result
+        ops += builder.ops
     return ops, [values[node] for node in graph.outputs]
+
+
+def _constants(b: Builder, result: Any) -> Any:
+    """A result that depends on no input. Whole numbers and flags stay tensors, for the CPU."""
+    return map_tensors(result, lambda x: b.constant(x, b.encoding) if x.is_floating_point() else x)
 
 
 def _weights(node: Node, layer: Layer) -> tuple[Any, ...]:
     """The arguments that a module's rule gets after the input."""
-    if node.module is None:
-        return ()
-    with safe_open(layer.file, "pt") as file:
-        if isinstance(node.module, nn.RMSNorm):
-            return file.get_tensor(f"{node.name}.weight").clone(), node.module.eps
-        scales = file.get_tensor(f"{node.name}.scales").clone()
-        bias = None if node.module.bias is None else file.get_tensor(f"{node.name}.bias").clone()
-    stored = layer.file, layer.digest, node.name, layer.bits[node.name], range(len(scales))
+
+    def read(part: str) -> Tensor:
+        if layer.file is None:
+            return torch.ones(len(module.weight))
+        with safe_open(layer.file, "pt") as file:
+            return file.get_tensor(f"{node.name}.{part}").clone()
+
+    module: Any = node.module
+    if isinstance(module, nn.RMSNorm):
+        return read("weight"), torch.finfo().eps if module.eps is None else module.eps
+    scales, bias = read("scales"), None if module.bias is None else read("bias")
+    rows = range(len(scales))
+    stored = layer.file or Path(), layer.digest, node.name, layer.bits[node.name], rows
     return Filter(f"{layer.name}.{node.name}.weight", *stored), scales, bias
 
 
-def _apply(b: Builder, node: Node, args: Any, kwargs: Any, values: Mapping[Node, Any]) -> Any:
-    sources = list(dict.fromkeys(node.sources()))
-    inputs = tuple(_leaves([values[source] for source in sources], Value))
-    rule = RULES.get(node.op)
-    if rule and b.encoding and all(x.encoding for x in inputs) and _takes(rule, b, args, kwargs):
-        with contextlib.suppress(Declined):
-            return rule(b, *args, **kwargs)
-    if node.module is not None:
+def _apply_to_rows(b: Builder, node: Node, x: Value, weights: Sequence[Any]) -> Value:
+    """A layer, which HTP runs on [1, H, W, C] whatever shape its input has."""
+    shape = b.shape
+    if len(x.shape) != 4 or x.shape[0] != 1:
+        b.example = b.example.reshape(1, 1, -1, shape[-1])
+        x = b.reshape(x, (*b.shape[:-1], x.shape[-1]))
+    result = _apply(b, node, (x, *weights), {})
+    if result is None:
+        raise UserError(f"the rule for {node.op} declines {node.name}", "layers must run on HTP")
+    return b.reshape(result, shape)
+
+
+def _apply(b: Builder, node: Node, args: Any, kwargs: Any) -> Any:
+    """What the node's rule gives; `None` if it has none for these arguments."""
+    rule, given = RULES.get(node.op), [args, list(kwargs.values())]
+    inputs, results = leaves(given, Value), leaves(b.example, Tensor)
+    fits = (
+        b.encoding
+        and all(x.encoding for x in inputs)
+        and all(len(x.shape) in _RANKS and all(x.shape) for x in (*inputs, *results))
+        and (node.module is not None or not leaves(given, Tensor))
+    )
+    if not (rule and fits and _takes(rule, b, args, kwargs)):
+        return None
+    with blamed(f"the rule for {node.op} fails on {node.name}", "mend it, or raise llm.Declined"):
+        try:
+            result = rule(b, *args, **kwargs)
+        except Declined:
+            return None
+    found, wanted = ([list(y.shape) for y in ys] for ys in (leaves(result, Value), results))
+    if found != wanted:
         raise UserError(
-            f"{node.name} cannot be lowered for an input of shape {list(args[0].shape)}",
-            "give it a float tensor of four dimensions",
+            f"the rule for {node.op} gives the shapes {found}, where torch gives {wanted}",
+            "return what Builder.op does, one value for each result",
         )
-
-    def call(*tensors: Tensor) -> Any:
-        real = dict(zip(inputs, tensors, strict=True))
-        real_args, real_kwargs = node.arguments(lambda n: _replaced(values[n], real))
-        return node.call(*real_args, **real_kwargs)
-
-    def output(example: Tensor) -> Value:
-        if example.is_floating_point():
-            return b.value(example.shape, b.encoding)
-        return b.value(example.shape, None, dtype=str(example.dtype).removeprefix("torch."))
-
-    result = map_tensors(b.example, output)
-    b.ops = [CpuOp(node.op, inputs, tuple(_leaves(result, Value)), call)]
-    return result
+    return b.convert(result, b.encoding) if isinstance(result, Value) else tuple(result)
 
 
 def _takes(rule: Any, builder: Builder, args: Any, kwargs: Any) -> bool:
@@ -104,18 +132,6 @@ def _takes(rule: Any, builder: Builder, args: Any, kwargs: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _leaves(value: Any, kind: type) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in _leaves(item, kind)]
-    return [value] if isinstance(value, kind) else []
-
-
-def _replaced(value: Any, real: Mapping[Value, Tensor]) -> Any:
-    if isinstance(value, Value):
-        return real[value]
-    return tuple(_replaced(item, real) for item in value) if _leaves(value, Value) else value
 
 
 def cut(method: str, ops: Sequence[Op | CpuOp], results: Mapping[Value, str]) -> list[Segment]:
@@ -148,7 +164,9 @@ def _without_repeats(ops: Sequence[Op | CpuOp], results: Mapping[Value, str]) ->
     kept: list[Op | CpuOp] = []
     for op in ops:
         op = replace(op, inputs=tuple(same.get(x, x) for x in op.inputs))
-        if isinstance(op, Op) and not any(y in results for y in op.outputs):
+        if isinstance(op, CpuOp):
+            first.clear()  # cheaper to compute again than to carry into the next segment
+        elif not any(y in results for y in op.outputs):
             inputs = [
                 replace(x, name="") if getattr(x, "data", None) else x.name for x in op.inputs
             ]

@@ -1,0 +1,155 @@
+"""Judges a block from its traced graph alone, so that no fault waits for the long stages."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor, nn
+
+from llm import console, noise
+from llm.artifact import fallbacks
+from llm.errors import UserError
+from llm.model.graph import Graph, Node
+from llm.model.walk import examples
+from llm.pipeline.model import Model
+from llm.pipeline.steps import step_inputs
+from llm.plugins import blamed
+from llm.qnn.cpu_ops import leaves
+from llm.qnn.ir import CpuOp, Segment, Value
+from llm.qnn.lower import Layer, cut, lower
+from llm.qnn.packages import packages_for
+from llm.quant.encoding import Encoding
+from llm.quant.ranges import MOVES
+
+_INPUTS = ["x", "cos", "sin", "mask", "k_cache", "v_cache"]
+_ANY = Encoding(16, 2.0**-10, 2**15)  # stands for the encodings that calibration will choose
+_QUERIES = ("getattr", "size", "dim", "numel", "len", "is_floating_point")  # read no element
+_SEE = "see docs/custom-ops.md"
+
+
+def inspect_block(model: Model, emulator: bool, strict: bool) -> None:
+    """Refuses a block that cannot be exported, and names the ops that will run on the CPU."""
+    settings = model.settings
+    with blamed(f"the block '{settings.block}' does not run", _SEE):
+        for graph in (model.block, model.stacked_block):
+            _check_form(graph, model)
+            _check_layers(graph, model)
+        steps = [_rehearse(model, t, c) for c in settings.context for t in settings.step_tokens]
+    ops = [op for segments in steps for segment in segments for op in segment.ops]
+    packages_for(ops, emulator)
+    found = on_cpu(segments * model.config.layers for segments in steps)
+    if not found["ops"]:
+        return
+    if strict:
+        raise refusal(found)
+    with noise.logged():
+        from llm.artifact.cpu_methods import require_kernels
+
+        for op in {op.call: op for op in reversed(ops) if isinstance(op, CpuOp)}.values():
+            require_kernels(op)
+    console.say(f"cpu ops    {fallbacks.describe(found)}")
+
+
+def on_cpu(steps: Iterable[Sequence[Segment]]) -> dict[str, Any]:
+    """What `fallbacks.cpu_ops` will find in a file with these segments."""
+    return fallbacks.tally([[op.type for op in s.ops] for s in step if s.on_cpu] for step in steps)
+
+
+def refusal(found: dict[str, Any]) -> UserError:
+    return UserError(
+        f"--strict refuses ops that no rule puts on HTP, and there are {fallbacks.describe(found)}",
+        f"give them rules ({_SEE}), or leave out --strict",
+    )
+
+
+def _fault(model: Model, what: str, fix: str) -> UserError:
+    return UserError(f"the block '{model.settings.block}' {what}", fix)
+
+
+def _check_form(graph: Graph, model: Model) -> None:
+    if [node.name for node in graph.inputs] != _INPUTS or len(graph.outputs) != 3:
+        wanted = f"forward({', '.join(_INPUTS)}) must return x, keys and values"
+        raise _fault(model, "is not called as llm.Block is", wanted)
+    if not any(graph.of("masked_softmax")):
+        raise _fault(model, "has no attention", "keep llm.Block's self_attn")
+    for node in graph.nodes:
+        # operator.and_ and operator.or_ only dodge Python's keywords.
+        if node.op.endswith("_") and node.op not in ("and_", "or_") and "::" not in node.op:
+            raise _fault(model, f"changes a tensor in place with {node.op}", "drop the underscore")
+        if node.op in ("linear", "rms_norm") and node.module is None:
+            raise _fault(
+                model, f"calls the function {node.op}", "use the checkpoint's layers, or plain ops"
+            )
+
+
+def _check_layers(graph: Graph, model: Model) -> None:
+    """Weights come from the checkpoint, by the names of the block's layers."""
+    stored = model.config.layer_shapes()
+    known = dict.fromkeys(name.rpartition(".")[0] for name in stored)
+    layers = [node for node in graph.nodes if node.module is not None]
+    for node in layers:
+        assert node.module is not None
+        if node.name not in known:
+            raise _fault(
+                model,
+                f"has a layer {node.name}, for which the checkpoint has no weights",
+                f"keep weights of your own in buffers; the checkpoint has {', '.join(known)}",
+            )
+        has = {name: list(p.shape) for name, p in node.module.named_parameters(node.name)}
+        needs = {n: list(shape) for n, shape in stored.items() if n.startswith(f"{node.name}.")}
+        if has != needs:
+            raise _fault(model, f"has {has}, but the checkpoint has {needs}", "make them agree")
+    calls = Counter(node.name for node in layers if isinstance(node.module, nn.Linear))
+    if twice := [name for name, count in calls.items() if count > 1]:
+        raise _fault(model, f"calls {twice[0]} twice", "join its inputs, and call it once")
+    methods = asdict(model.settings.methods)
+    transforms = [name for name, on in methods.items() if on is True and name != "gptq"]
+    if transforms and (unused := sorted(set(known) - {node.name for node in layers})):
+        raise _fault(
+            model,
+            f"does not use {unused[0]}, and the transforms need every layer",
+            f"under [methods] in the recipe, switch off {', '.join(transforms)}",
+        )
+
+
+def _rehearse(model: Model, tokens: int, context: int) -> list[Segment]:
+    """One layer of a step, lowered with stand-ins for its weights and encodings."""
+    graph, inputs = step_inputs(model, tokens, context)
+    shapes = examples(graph, inputs)
+    _check_results(graph, shapes, model, tokens)
+    floats = (n for n in graph.nodes if any(t.is_floating_point() for t in _tensors(shapes, n)))
+    bits = {name: format.bits for name, format in model.settings.formats(0).items()}
+    layer = Layer("layers.0", None, "", bits, {node.name: _ANY for node in floats})
+    values = [Value(name, tuple(x.shape), _ANY) for name, x in zip(_INPUTS, inputs, strict=True)]
+    ops, outputs = lower(graph, shapes, layer, values)
+    if len(set(outputs) - set(values)) < 3:
+        raise _fault(model, "returns an input unchanged", "compute x, keys and values")
+    return cut("rehearsal", ops, {y: y.name for y in outputs})
+
+
+def _check_results(graph: Graph, shapes: dict[Node, Any], model: Model, tokens: int) -> None:
+    heads, width = model.config.kv_heads, model.config.head_dim
+    wanted = [
+        list(shapes[graph.inputs[0]].shape),
+        [1, heads, width, tokens],
+        [1, heads, tokens, width],
+    ]
+    found = [list(shapes[node].shape) for node in graph.outputs]
+    if found != wanted:
+        raise _fault(model, f"returns the shapes {found}, and must return {wanted}", _SEE)
+    for node in graph.nodes:
+        reads = any(isinstance(shapes[source], Tensor) for source in node.sources())
+        if reads and not _tensors(shapes, node) and node.op not in _QUERIES:
+            raise _fault(model, f"turns a tensor into numbers with {node.op}", "keep it a tensor")
+        several = not isinstance(shapes[node], Tensor) and node.op not in MOVES
+        if several and any(t.is_floating_point() for t in _tensors(shapes, node)):
+            raise _fault(
+                model,
+                f"uses {node.op}, whose several results cannot be calibrated",
+                "wrap it in a torch.library op that returns one tensor",
+            )
+
+
+def _tensors(shapes: dict[Node, Any], node: Node) -> list[Tensor]:
+    return leaves(shapes[node], Tensor)

@@ -1,0 +1,99 @@
+"""Rules for ops that the standard block does not use, and variants often do."""
+
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any
+
+import torch
+
+from llm.qnn.builder import Builder, Declined, register_rule
+from llm.qnn.ir import Value
+from llm.qnn.rules import multiply
+from llm.quant.encoding import UNIT
+
+
+@register_rule("silu")
+def silu(b: Builder, x: Value, inplace: bool = False) -> Value:
+    return multiply(b, x, b.op("Sigmoid", [x], encoding=UNIT))
+
+
+@register_rule("gelu")
+def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
+    """HTP has one Gelu for both kinds, which differ by less than 0.0005."""
+    return b.op("Gelu", [x])
+
+
+@register_rule("relu")
+def relu(b: Builder, x: Value, inplace: bool = False) -> Value:
+    return b.op("Relu", [x])
+
+
+@register_rule("abs")
+def absolute(b: Builder, x: Value) -> Value:
+    return b.op("ElementWiseAbs", [x])
+
+
+@register_rule("square", "pow")
+def square(b: Builder, x: Value, exponent: Any = 2) -> Value:
+    if exponent != 2:
+        raise Declined
+    return multiply(b, x, x)
+
+
+@register_rule("clamp", "clip")
+def clamp(b: Builder, x: Value, min: Any = None, max: Any = None) -> Value:
+    if isinstance(min, Value) or isinstance(max, Value):
+        raise Declined
+    assert x.encoding
+    low, high = x.encoding.low if min is None else min, x.encoding.high if max is None else max
+    return b.op("ReluMinMax", [x], min_value=float(low), max_value=float(high))
+
+
+@register_rule("maximum")
+def maximum(b: Builder, x: Value, y: Value) -> Value:
+    return b.op("ElementWiseMaximum", [x, y])
+
+
+@register_rule("minimum")
+def minimum(b: Builder, x: Value, y: Value) -> Value:
+    return b.op("ElementWiseMinimum", [x, y])
+
+
+@register_rule("mean")
+def mean(b: Builder, x: Value, dim: int | Sequence[int] | None, keepdim: bool = False) -> Value:
+    if dim is None:
+        raise Declined
+    axes = sorted(d % len(x.shape) for d in (dim if isinstance(dim, Sequence) else [dim]))
+    return b.op("ReduceMean", [x], axes=axes, keep_dims=keepdim)
+
+
+@register_rule("clone", "detach", "float", "to", "type_as")
+def copy(b: Builder, x: Value, *_: Any, **__: Any) -> Value:
+    if b.example.dtype != torch.float32:
+        raise Declined
+    return x
+
+
+@register_rule("dropout")
+def dropout(b: Builder, x: Value, p: float = 0.5, training: bool = True, **_: Any) -> Value:
+    if training:
+        raise Declined
+    return x
+
+
+@register_rule("getitem")
+def take(b: Builder, x: Value, index: Any) -> Value:
+    """Whole numbers, and slices with a step of 1."""
+    given = [i for i in (index if isinstance(index, tuple) else (index,)) if i is not None]
+    if not all(type(i) in (int, slice, EllipsisType) for i in given):
+        raise Declined
+    if ... in given:
+        at = given.index(...)
+        given[at : at + 1] = [slice(None)] * (len(x.shape) - len(given) + 1)
+    for dim, (i, size) in enumerate(zip(given, x.shape, strict=False)):
+        start, stop, step = i.indices(size) if isinstance(i, slice) else (i % size, i % size + 1, 1)
+        if step != 1:
+            raise Declined
+        sizes = [n for n in (start, stop - start, size - stop) if n]
+        x = b.split(x, sizes, dim)[1 if start else 0]
+    return b.reshape(x, b.shape)

@@ -1,0 +1,61 @@
+"""Blocks with an MLP of the test's own, and `transformers` with the same MLP as their reference."""
+
+import itertools
+
+import torch
+from runner_support import sqnr
+from tiny import START_OF_TURN, tiny_text, tiny_tokenizer
+from transformers import AutoModelForCausalLM
+
+import llm
+from llm.export import export
+from llm.pipeline.export import open_model
+from llm.pipeline.job import choose_target, plan_job
+from llm.pipeline.recipe import find_recipe
+
+SMALL = {"scheme": "16a16w", "context": 64, "prefill": 32, "calibration_tokens": 2048}
+_numbers = itertools.count()
+
+
+def variant(forward):
+    """Registers a block whose MLP runs `forward(mlp, x)`, and returns its name."""
+    name = f"variant{next(_numbers)}"
+
+    @llm.register_block(name)
+    class Variant(llm.Block):
+        def __init__(self, config):
+            super().__init__(config)
+            self.mlp = type("VariantMLP", (llm.MLP,), {"forward": forward})(config)
+
+    return name
+
+
+def gated(activation):
+    return lambda mlp, x: mlp.down_proj(activation(mlp.gate_proj(x)) * mlp.up_proj(x))
+
+
+def opened(checkpoint, folder, block="standard", strict=False, emulator=True, **settings):
+    """An export up to its long stages."""
+    recipe = find_recipe(str(checkpoint)).changed("the test", block=block, **SMALL | settings)
+    job = plan_job(recipe, choose_target("SM8650", emulator), folder / "x.pte", [])
+    return open_model(job, strict)
+
+
+def exported(checkpoint, folder, **options):
+    options = SMALL | {"soc": "SM8650", "emulator": True, "check": False} | options
+    return export(checkpoint, folder / "x.pte", **options)
+
+
+def agreement(path, checkpoint, forward):
+    """The emulator's SQNR against `transformers`, in the worse of the prefill and decode graphs."""
+    ids = tiny_tokenizer().encode(" ".join(tiny_text(5, seed=3)))[:24]
+    model = AutoModelForCausalLM.from_pretrained(checkpoint)
+    for layer in model.model.layers:
+        layer.mlp.forward = forward.__get__(layer.mlp)
+    with torch.no_grad():
+        reference = model(torch.tensor([[START_OF_TURN, *ids]])).logits[0, 1:].numpy()
+    figures = []
+    for step_tokens, count in ((32, len(ids)), (1, 3)):
+        with llm.Session(path, step_tokens=step_tokens) as session:
+            figures.append(sqnr(reference[:count], session.logits(ids[:count])))
+    return min(figures)
