@@ -17,8 +17,11 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
-def whole(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which replaces `path` once the block has ended well."""
+def whole(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a path to write to, which replaces `path` once the block has ended well.
+
+    If `durable`, even a power cut leaves it whole, at the price of waiting for the disk.
+    """
     for stale in path.parent.glob(".*.partial"):
         pid = stale.name.split(".")[-2]
         if stale.name == f".{path.name}.{pid}.partial" and not Path("/proc", pid).exists():
@@ -26,8 +29,9 @@ def whole(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

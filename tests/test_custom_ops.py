@@ -71,6 +71,29 @@ def test_ops_with_no_rule_run_on_the_cpu(tiny_model, tmp_path, capfd):
     assert agreement(path, tiny_model(), with_fallbacks) > SOUND_DB
 
 
+def with_several_results(mlp, x):
+    gate = F.rms_norm(mlp.gate_proj(x), (128,))
+    return mlp.down_proj(gate / gate.topk(2).values[..., 1:] * mlp.up_proj(x))
+
+
+def test_ops_with_several_results_or_a_layers_name_fall_back(tiny_model, tmp_path):
+    path = exported(tiny_model(), tmp_path, block=variant(with_several_results))
+    assert cpu_ops(read_manifest(path))["ops"] == ["div", "functional_rms_norm", "topk"]
+    assert agreement(path, tiny_model(), with_several_results) > SOUND_DB
+
+
+def test_the_cache_notices_a_changed_library_op(tiny_model, tmp_path):
+    def key(factor):
+        @torch.library.custom_op("tests::scaled", mutates_args=())
+        def scaled(x: Tensor) -> Tensor:
+            return x * factor
+
+        llm.register_rule(scaled)(lambda b, x: b.op("ElementWiseMultiply", [x, b.constant(factor)]))
+        return opened(tiny_model(), tmp_path, variant(gated(scaled))).block_key
+
+    assert key(2) == key(2) != key(3)
+
+
 def with_rules(mlp, x):
     """Every rule that the standard block leaves unused, and layers on two and three dimensions."""
     gate = mlp.gate_proj(x.reshape(-1, x.shape[-1])).float()

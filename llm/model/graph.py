@@ -15,6 +15,7 @@ from llm.errors import UserError
 from llm.model import marks
 
 CONVERSIONS = ("linear_input", "linear_output", "cached")  # where only the width may change
+_FIELDS = {"values": 0, "indices": 1}  # of what topk, sort and max return
 
 
 @dataclass(eq=False)
@@ -83,7 +84,10 @@ def op_name(target: Any) -> str:
     target = getattr(target, "_opoverload", target)  # what torch.library.custom_op returns
     packet = getattr(target, "overloadpacket", target)
     name = getattr(packet, "_qualified_op_name", None) or target.__name__
-    return {"truediv": "div", "concat": "cat"}.get(name, name).removeprefix("aten::")
+    name = name.removeprefix("aten::")
+    if name in ("linear", "rms_norm"):  # these names are the layers'
+        return f"functional_{name}"
+    return {"truediv": "div", "concat": "cat"}.get(name, name)
 
 
 def trace(module: nn.Module) -> Graph:
@@ -130,6 +134,8 @@ def trace(module: nn.Module) -> Graph:
         else:
             if target is marks.cached and args[0].op == "linear_output":
                 args = args[0].args  # one conversion is enough
+            if target is getattr and args[1] in _FIELDS:
+                target, args = operator.getitem, (args[0], _FIELDS[args[1]])
             call = _method(target) if source.op == "call_method" else target
             node = Node(unique(source, op_name(target)), op_name(target), args, dict(kwargs), call)
         known[source] = node

@@ -35,13 +35,21 @@ class Walk:
     def run(self) -> list[Tensor]:
         for node in self.graph.nodes:
             value = self.values[node] if node.op == "input" else self.compute(node)
-            if self.visit is not None and isinstance(value, Tensor) and value.is_floating_point():
-                value = self.visit(node, value)
-            self.values[node] = value
+            self.values[node] = self._visited(node, value)
             for source in node.sources():
                 if self.graph.users[source][-1] is node and source not in self.graph.outputs:
                     self.values.pop(source, None)
         return [self.values[node] for node in self.graph.outputs]
+
+    def _visited(self, node: Node, value: Any) -> Any:
+        if self.visit is None:
+            return value
+        if isinstance(value, Tensor):
+            return self.visit(node, value) if value.is_floating_point() else value
+        # The parts of a split are visited one by one, as they are taken.
+        if isinstance(value, list | tuple) and node.op not in ("split", "chunk"):
+            return type(value)([self._visited(node, item) for item in value])
+        return value
 
     def compute(self, node: Node) -> Any:
         args, kwargs = node.arguments(self.values.__getitem__)

@@ -61,10 +61,10 @@ class Shelf:
 
     def put(self, name: str, write: Callable[[Path], object]) -> Entry:
         path = self.folder / name
-        with files.whole(path) as partial:
+        with files.whole(path, durable=False) as partial:
             write(partial)
             entry = Entry(path, files.digest(partial))
-        with files.whole(path.with_name(f"{name}.digest")) as partial:
+        with files.whole(path.with_name(f"{name}.digest"), durable=False) as partial:
             partial.write_text(entry.digest)
         return entry
 

@@ -36,7 +36,7 @@ def calibrate(quantized: Quantized) -> list[Entry]:
     ]
     inputs = {
         "weights": [entry.digest for entry in quantized.entries],
-        "block": model.block.describe(),
+        "block": model.block_key,
         "bits": [settings.kv_bits, settings.inputs],
         "text": sequences,
     }

@@ -20,7 +20,6 @@ from llm.qnn.ir import CpuOp, Segment, Value
 from llm.qnn.lower import Layer, cut, lower
 from llm.qnn.packages import packages_for
 from llm.quant.encoding import Encoding
-from llm.quant.ranges import MOVES
 
 _INPUTS = ["x", "cos", "sin", "mask", "k_cache", "v_cache"]
 _ANY = Encoding(16, 2.0**-10, 2**15)  # stands for the encodings that calibration will choose
@@ -77,10 +76,6 @@ def _check_form(graph: Graph, model: Model) -> None:
         # operator.and_ and operator.or_ only dodge Python's keywords.
         if node.op.endswith("_") and node.op not in ("and_", "or_") and "::" not in node.op:
             raise _fault(model, f"changes a tensor in place with {node.op}", "drop the underscore")
-        if node.op in ("linear", "rms_norm") and node.module is None:
-            raise _fault(
-                model, f"calls the function {node.op}", "use the checkpoint's layers, or plain ops"
-            )
 
 
 def _check_layers(graph: Graph, model: Model) -> None:
@@ -142,13 +137,6 @@ def _check_results(graph: Graph, shapes: dict[Node, Any], model: Model, tokens: 
         reads = any(isinstance(shapes[source], Tensor) for source in node.sources())
         if reads and not _tensors(shapes, node) and node.op not in _QUERIES:
             raise _fault(model, f"turns a tensor into numbers with {node.op}", "keep it a tensor")
-        several = not isinstance(shapes[node], Tensor) and node.op not in MOVES
-        if several and any(t.is_floating_point() for t in _tensors(shapes, node)):
-            raise _fault(
-                model,
-                f"uses {node.op}, whose several results cannot be calibrated",
-                "wrap it in a torch.library op that returns one tensor",
-            )
 
 
 def _tensors(shapes: dict[Node, Any], node: Node) -> list[Tensor]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+import xxhash
 from torch import Tensor
 
 from llm import corpus
@@ -16,6 +18,7 @@ from llm.model.attention import Attention
 from llm.model.block import Head
 from llm.model.graph import Graph, trace
 from llm.model.variants import make_block
+from llm.model.walk import empty_cache, run_block
 from llm.pipeline.settings import Settings
 from llm.quant import prepare
 from llm.quant.transforms.channels import Channels
@@ -44,6 +47,18 @@ class Model:
     @functools.cached_property
     def block(self) -> Graph:
         return trace(make_block(self.settings.block, self.config))
+
+    @functools.cached_property
+    def block_key(self) -> str:
+        """For the cache. A trace does not show what a `torch.library` op computes; a trial does."""
+        if not any("::" in node.op for node in self.block.nodes):
+            return self.block.describe()
+        noise = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        config = self.config
+        weights = {n: noise(s) / s[-1] ** 0.5 for n, s in config.layer_shapes().items()}
+        weights |= {n: torch.ones_like(w) for n, w in weights.items() if "norm" in n}
+        y, _ = run_block(self.block, config, weights, noise(4, config.hidden), empty_cache(config))
+        return self.block.describe() + xxhash.xxh3_128_hexdigest(y.numpy().tobytes())
 
     @functools.cached_property
     def stacked_block(self) -> Graph:

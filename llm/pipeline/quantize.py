@@ -33,7 +33,7 @@ def quantize(model: Model) -> list[Entry]:
     corpus.warn_if_short(sequences)
     inputs = {
         "checkpoint": model.checkpoint.fingerprint(),
-        "block": model.block.describe(),
+        "block": model.block_key,
         "methods": asdict(settings.methods),
         "widths": [settings.weights, settings.inputs],
         "text": [model.prefix_id, sequences],
