@@ -76,7 +76,8 @@ def _evaluate(path: Path, environment: dict[str, str], *flags: object) -> dict[s
 
 
 def _measure(args: argparse.Namespace, flags: list[str], scratch: Path) -> dict[str, Any]:
-    path, environment, result = Path(args.model), dict(os.environ), {}
+    path, environment = Path(args.model), dict(os.environ)
+    result: dict[str, float] = {}
     if path.suffix != ".pte":
         path = args.output or scratch / "bench.pte"
         environment |= {} if args.warm else {"LLM_CACHE_DIR": str(scratch)}

@@ -73,7 +73,7 @@ class Attention(nn.Module):
 
     def _pasts(
         self, k_cache: Tensor, v_cache: Tensor, keys: list[Tensor], values: list[Tensor]
-    ) -> list[Tensors]:
+    ) -> list[tuple[Tensor, Tensor]]:
         """All keys and all values, for each KV head."""
         k_old, v_old = (_split(cache, len(keys), 1) for cache in (k_cache, v_cache))
         return [

@@ -99,7 +99,7 @@ def trace(module: nn.Module) -> Graph:
             "a block must run the same tensor ops whatever its inputs hold",
         ) from error
     nodes: list[Node] = []
-    known: dict[torch.fx.Node, Node] = {}
+    known: dict[torch.fx.Node, Any] = {}
     linear_inputs: dict[Node, Node] = {}
     taken: Counter[str] = Counter()
 

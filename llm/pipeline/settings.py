@@ -37,9 +37,10 @@ class Settings:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Settings":
-        tuples = {key: tuple(data[key]) for key in ("context", "plugins")}
         known = {f.name: data[f.name] for f in fields(cls)}
-        return cls(**known | tuples | {"methods": Methods(**data["methods"])})
+        known |= {key: tuple(data[key]) for key in ("context", "plugins")}
+        known["methods"] = Methods(**data["methods"])
+        return cls(**known)
 
     def format(self, layer: str) -> WeightFormat:
         return WEIGHT_FORMATS[self.weights[layer]]

@@ -49,7 +49,7 @@ class Wrappers:
 
     def _activation(self, name: str, kind: str, value: Value) -> Any:
         if value.encoding is None:
-            flags = "BOOL_8", "UNDEFINED", {}, np.array([])
+            flags: _Spec = "BOOL_8", "UNDEFINED", {}, np.array([])
             return self._tensor(name, kind, value.shape, flags, copy=False)
         bits = value.encoding.bits
         encoding = {"scale": value.encoding.scale, "offset": -value.encoding.zero_point}

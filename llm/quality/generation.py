@@ -66,8 +66,8 @@ def generate(
 ) -> list[dict[str, Any]]:
     """Each prompt with each backend's reply. `text` is that part of the manifest."""
     outputs = {
-        "float": _greedy(reference, prompts, text, "float text"),
-        "sim": _greedy(simulation, prompts, text, "sim text"),
+        "float": greedy(reference, prompts, text, "float text"),
+        "sim": greedy(simulation, prompts, text, "sim text"),
     }
     if htp:
         turns = console.progress(prompts, "HTP text")
@@ -103,7 +103,7 @@ def repetition(ids: Sequence[int]) -> float:
     return 1 - len(set(phrases)) / len(phrases) if phrases else 0.0
 
 
-def _greedy(
+def greedy(
     model: Reference | Simulation, prompts: Sequence[Prompt], text: Manifest, stage: str
 ) -> list[list[int]]:
     """All replies grow in step, since reading the weights is most of a step's time."""

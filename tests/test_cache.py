@@ -1,0 +1,165 @@
+"""Resuming, reuse and damage."""
+
+import errno
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from quant_support import simulation_of
+from tiny import tiny_text
+
+import llm
+from llm import files
+from llm.artifact.container import read_manifest
+from llm.errors import UserError
+from llm.export import export
+from llm.pipeline import cache as shelves
+from llm.pipeline import quantize
+
+OPTIONS = {
+    "soc": "SA8255",
+    "emulator": True,
+    "context": 64,
+    "prefill": 8,
+    "calibration_tokens": 512,
+    "check": False,
+}
+FLAGS = [
+    "--soc=SA8255",
+    "--emulator",
+    "--context=64",
+    "--prefill=8",
+    "--calibration-tokens=512",
+    "--no-check",
+]
+
+
+def outcome(pte):
+    """QNN stamps each compilation, so two exports are the same in all but their bytes."""
+    with llm.Session(pte) as session:
+        return session.logits(list(range(8))).tobytes(), read_manifest(pte)["origin"]
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model):
+    return tiny_model(num_hidden_layers=3)
+
+
+@pytest.fixture(scope="module")
+def expected(folder, tmp_path_factory):
+    return outcome(export(folder, tmp_path_factory.mktemp("pte") / "x.pte", **OPTIONS))
+
+
+@pytest.fixture
+def empty(expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLM_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def start(folder, output):
+    command = [sys.executable, "-m", "llm.export", folder, "-o", output, *FLAGS]
+    return subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # background jobs ignore it
+    )
+
+
+def stages(empty):
+    return sorted(path.name.split("-")[0] for path in empty.glob("*-*"))
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_export_goes_on(folder, expected, empty, tmp_path, capfd, how):
+    process = start(folder, tmp_path / "x.pte")
+    while process.poll() is None and not any(empty.glob("weights-*/002.digest")):
+        time.sleep(0.002)
+    process.send_signal(how)
+    assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == (130 if how == signal.SIGINT else -how)
+    assert not (tmp_path / "x.pte").exists()
+    (first,) = empty.glob("weights-*/001")
+    written = first.stat().st_mtime_ns
+    assert outcome(export(folder, tmp_path / "x.pte", **OPTIONS)) == expected
+    assert first.stat().st_mtime_ns == written
+    assert not list(empty.rglob("*.partial"))
+
+
+def test_a_full_disk_loses_only_the_block_at_hand(folder, expected, empty, tmp_path, capfd):
+    (tmp_path / "x.pte").write_text("the previous export")
+    save = quantize.save
+
+    def until_full(tensors, path):
+        save(tensors, path)
+        if ".003." in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(quantize, "save", until_full)
+        export(folder, tmp_path / "x.pte", **OPTIONS)
+    assert (tmp_path / "x.pte").read_text() == "the previous export"
+    assert outcome(export(folder, tmp_path / "x.pte", **OPTIONS)) == expected
+    assert "resuming after 3 of 5" in capfd.readouterr().err
+
+
+def test_two_exports_at_once_and_then_damaged_entries(folder, expected, empty, tmp_path):
+    for process in [start(folder, tmp_path / "x.pte") for _ in range(2)]:
+        output, messages = process.communicate()
+        assert (process.returncode, output) == (0, f"{tmp_path / 'x.pte'}\n"), messages
+        assert not any(noise in messages for noise in ("torchao", "Qnn", "LIBNATIVE", "Warning"))
+    assert outcome(tmp_path / "x.pte") == expected
+
+    for pattern in ("weights-*/002", "ranges-*/001", "graphs-*/context"):
+        path = next(empty.glob(pattern))
+        path.write_bytes(path.read_bytes()[:-9] + b"damaged!!")
+    assert outcome(export(folder, tmp_path / "x.pte", **OPTIONS)) == expected
+
+
+def test_another_soc_or_context_only_recompiles(folder, empty, tmp_path):
+    export(folder, tmp_path / "x.pte", **OPTIONS)
+    export(folder, tmp_path / "x.pte", **OPTIONS | {"soc": "SM8750", "context": [32, 128]})
+    assert stages(empty) == ["graphs"] * 4 + ["ranges", "weights"]
+
+
+def test_whatever_the_weights_depend_on_misses(folder, tiny_model, empty, tmp_path, monkeypatch):
+    def key(source=folder, **settings):
+        entries = simulation_of(source, calibration_tokens=256, **settings).quantized.entries
+        return entries[0].path.parent
+
+    text = tmp_path / "text.txt"
+    text.write_text("\n".join(tiny_text()))
+    windows = tmp_path / "windows.txt"
+    windows.write_text("\r\n".join(tiny_text()), "utf-16")
+    assert key(shutil.copytree(folder, tmp_path / "moved")) == key()
+    assert key(calibration=[text]) == key(calibration=[windows])
+    keys = [key(), key(calibration=[text]), key(methods={"gptq": False}), key(scheme="16a4w")]
+    keys.append(key(tiny_model(num_hidden_layers=3, seed=1)))
+    monkeypatch.setattr(shelves, "__version__", "99")
+    assert len({*keys, key()}) == 6
+
+
+def test_clearing_spares_other_files_and_work_in_progress(folder, empty):
+    simulation_of(folder, calibration_tokens=256)
+    (empty / "mine.txt").write_text("not the kit's")
+    sizes = [size for model, _, size in shelves.listing() if model == "tiny"]
+    assert len(sizes) == 2
+    with shelves.in_use(), pytest.raises(UserError, match="using the cache"):
+        shelves.clear()
+    assert shelves.clear("another") == 0
+    assert shelves.clear() == sum(sizes)
+    assert stages(empty) == [] and (empty / "mine.txt").exists()
+
+
+def test_a_file_appears_whole_or_not_at_all(tmp_path):
+    (tmp_path / ".x.99999999.partial").write_text("left by a process that was killed")
+    with pytest.raises(KeyboardInterrupt), files.whole(tmp_path / "x") as partial:
+        partial.write_text("half")
+        raise KeyboardInterrupt
+    assert list(tmp_path.iterdir()) == []

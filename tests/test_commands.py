@@ -1,0 +1,122 @@
+"""The thin commands, as a user runs them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from quant_support import simulation_of
+from tiny import tiny_model as random_model
+from tiny import tiny_text, tiny_tokenizer
+
+from llm.artifact.container import read_manifest
+from llm.checkpoint import open_checkpoint
+from llm.pipeline.plan import Target, make_plan
+from llm.pipeline.recipe import find_recipe, shipped
+from llm.pipeline.sensitivity import sensitivities
+from llm.pipeline.settings import settle
+from llm.pipeline.simulation import Simulation
+from llm.pipeline.speed import describe, step_costs
+from llm.qnn.socs import find_soc
+
+
+def llm(command, *arguments, status=0, python=()):
+    line = [sys.executable, *python, "-m", f"llm.{command}", *map(str, arguments)]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("command", ["export", "eval", "info", "run", "bench", "tune", "deploy"])
+def test_help_has_an_example_and_waits_for_no_torch(command):
+    done = llm(command, "--help", python=["-X", "importtime"])
+    assert f"example:\n  python -m llm.{command} " in done.stdout
+    assert " torch\n" not in done.stderr
+
+
+def test_the_list_says_which_recipes_ran_on_real_weights():
+    lines = {line.split()[0]: line for line in llm("export", "--list").stdout.splitlines()}
+    assert lines.keys() == shipped().keys()
+    assert "measured" in lines["smollm2-135m"] and "not run" in lines["qwen3-1.7b"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["export", "qwen3-17"], "did you mean"),
+        (["export", "qwen3-1.7b", "--soc", "SM865"], "SM8650"),
+        (["info", "absent.pte"], "cannot open"),
+        (["info", __file__], "not a .pte"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_fix(arguments, words):
+    done = llm(*arguments, status=1)
+    assert done.stdout == "" and words in done.stderr and "fix: " in done.stderr
+
+
+def test_info_sums_all_that_a_step_runs(tiny_pte):
+    pte = tiny_pte()
+    found, program = json.loads(llm("info", pte, "--json").stdout), read_manifest(pte)["program"]
+    expected = {"soc": "SA8255", "scheme": "16a8w", "format_version": 1, "shards": 1, "cpu_ops": []}
+    assert expected.items() <= found.items()
+    decode, prefill = found["steps"]
+    assert (decode["tokens"], prefill["tokens"], decode["context"]) == (1, 32, 128)
+    for key in ("ddr_bytes", "est_cycles"):
+        assert decode[key] == program["steps"][0][key] + program["heads"][0][key]
+        assert prefill[key] == program["steps"][1][key]
+    assert "estimates, not measurements" in llm("info", pte).stdout
+
+
+def test_estimates_that_cannot_be_read_are_said_to_be_missing(tiny_pte):
+    manifest = read_manifest(tiny_pte())
+    for key, words in (("est_cycles", "No cycle estimate"), ("ddr_bytes", "could not be read")):
+        for step in manifest["program"]["steps"]:
+            step[key] = None
+        assert words in describe(step_costs(manifest))
+
+
+def test_run_exports_and_then_generates(tiny_model, tiny_pte):
+    flags = ["--prompt", "hello", "--max-tokens", 2, "--temperature", 0, "--json"]
+    exported = llm("run", tiny_model(), "--context", 64, "--no-check", *flags)
+    ready = llm("run", tiny_pte(), *flags)
+    replies = [json.loads(done.stdout)["output_ids"] for done in (exported, ready)]
+    assert len(replies[0]) == 2 and replies[0] == replies[1]
+
+
+def test_bench_measures_an_export(tiny_model, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(tiny_text(10)))
+    flags = ["--soc=SA8255", "--context=64", "--calibration-tokens=512", "--no-check", "--json"]
+    kept = ["-o", tmp_path / "x.pte", "--text", tmp_path / "text.txt"]
+    found = json.loads(llm("bench", tiny_model(), *kept, *flags).stdout)
+    assert found["file_bytes"] == (tmp_path / "x.pte").stat().st_size
+    assert found["cpu_seconds"] > 0 and found["peak_bytes"] > 2e8 and found["sqnr_db"] > 25
+    assert "cycles / floor" in llm("bench", tmp_path / "x.pte").stdout
+
+
+def test_sensitivities_add_up_to_the_kl(tiny_model):
+    widths = {"16a8w": {"lm_head": "int16"}}
+    quantized = simulation_of(tiny_model(), weights=widths).quantized
+    exact = simulation_of(tiny_model(), scheme="16a16w").quantized
+    sequences = quantized.model.sequences
+    runs = [Simulation(weights, [{}] * 4) for weights in (exact, quantized)]
+    p, q = (run.logits(torch.cat(run.hidden(sequences))).log_softmax(-1) for run in runs)
+    kl = (p.exp() * (p - q)).sum(-1).mean().item()
+    assert 0.5 < sum(sensitivities(quantized, sequences).values()) / kl < 2
+
+
+def test_tune_promotes_the_layer_that_matters_within_its_budget(tmp_path):
+    model = random_model(eos_token_id=0)
+    model.model.layers[1].mlp.down_proj.weight.data *= 30
+    model.save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    llm("tune", tmp_path / "model", "--bits", 6, "-o", tmp_path / "tuned.toml")
+    recipe, target = find_recipe(str(tmp_path / "tuned.toml")), Target(find_soc("SM8650"), True)
+    config = open_checkpoint(recipe.source).config
+    settings = settle(recipe, config, target.soc, False)
+    assert 5.8 < make_plan(config, settings, target, None).block_bits <= 6
+    first, loud = (
+        sum(settings.format(f"layers.{i}.mlp.{name}_proj").bits for name in ("gate", "up", "down"))
+        for i in (0, 1)
+    )
+    assert first == 12 and loud >= 20

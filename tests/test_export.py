@@ -1,0 +1,121 @@
+"""Tiny models through export and the runner, on the real compiler and emulator."""
+
+import numpy as np
+import pytest
+from quant_support import IDS, float_logits, simulated_logits
+from runner_support import ids_file, run, sqnr, turns
+from tiny import START_OF_TURN, TOKENS
+
+from llm.artifact.container import read_manifest
+from llm.errors import UserError
+from llm.export import export
+from llm.info import info
+from llm.pipeline.reopen import reopen
+from llm.qnn import compiler, worker
+from llm.qnn.ir import Op, Segment, Value
+from llm.qnn.options import compile_options
+from llm.qnn.socs import find_soc
+from llm.quant.encoding import UNIT
+
+# The least SQNR against float. Random weights of this size quantize far worse than trained ones.
+CASES = [
+    ("llama", "16a8w", {}, 28),
+    ("qwen2", "16a16w", {}, 50),
+    ("qwen3", "16a16w", {}, 50),
+    ("qwen3", "16a4w", {}, 10),
+    ("qwen2", "8a8w", {}, 22),
+    ("llama", "16a4w", {"soc": "SA8295"}, 8),
+]
+
+
+def htp_logits(pte, tmp_path, ids, step):
+    arguments = ["--ids-file", ids_file(tmp_path, ids), "--max-tokens", 0, "--step-tokens", step]
+    run(pte, *arguments, "--dump-logits", tmp_path / "logits.npy")
+    return np.load(tmp_path / "logits.npy")
+
+
+@pytest.mark.parametrize(("family", "scheme", "options", "floor"), CASES)
+def test_both_graphs_follow_transformers_and_the_simulation(
+    tiny_pte, tiny_model, tmp_path, family, scheme, options, floor
+):
+    pte = tiny_pte(family, scheme, **options)
+    simulation = reopen(pte, read_manifest(pte))
+    for step, ids in ((32, IDS[:70]), (1, IDS[:8])):
+        expected = float_logits(tiny_model(family), START_OF_TURN, ids)
+        simulated, logits = simulated_logits(simulation, ids), htp_logits(pte, tmp_path, ids, step)
+        assert sqnr(expected, logits) > floor
+        if scheme in ("16a16w", "16a8w"):
+            assert sqnr(simulated, logits) > 45
+        else:
+            assert abs(sqnr(expected, logits) - sqnr(expected, simulated)) < 1
+
+
+def test_greedy_tokens_are_the_simulations(tiny_pte, tmp_path):
+    pte = tiny_pte()
+    arguments = ["--ids-file", ids_file(tmp_path, IDS[:5]), "--temperature", 0, "--max-tokens", 10]
+    reply = turns(pte, *arguments)[0]["output_ids"]
+    rows = simulated_logits(reopen(pte, read_manifest(pte)), IDS[:5] + reply)[4:-1, :TOKENS]
+    assert len(reply) == 10
+    assert (rows.max(1) - rows[range(10), reply]).max() < 0.02
+
+
+def test_a_sharded_model_gives_the_same_logits(tiny_pte, tmp_path):
+    whole, sharded = tiny_pte(), tiny_pte(shards=2)
+    assert (info(whole)["shards"], info(sharded)["shards"]) == (1, 2)
+    for step, ids in ((32, IDS[:40]), (1, IDS[:3])):
+        assert np.array_equal(*(htp_logits(pte, tmp_path, ids, step) for pte in (whole, sharded)))
+
+
+def test_a_head_in_pieces_keeps_its_order(tiny_model, tmp_path):
+    folder = tiny_model(vocab_size=8320)
+    options = {"context": 64, "prefill": 8, "calibration_tokens": 512, "check": False}
+    pte = export(folder, tmp_path / "x.pte", soc="SA8255", emulator=True, **options)
+    expected = float_logits(folder, START_OF_TURN, [8319, 8200, 3])
+    assert sqnr(expected, htp_logits(pte, tmp_path, [8319, 8200, 3], 8)) > 28
+
+
+def test_a_device_build_stores_weights_once_and_loses_no_cycles(tiny_model, tmp_path):
+    folder = tiny_model(hidden_size=512, intermediate_size=1024, num_hidden_layers=1)
+    options = {
+        "context": 128,
+        "prefill": 32,
+        "verify": 0,
+        "calibration_tokens": 256,
+        "check": False,
+    }
+    shared, copied = (
+        info(export(folder, tmp_path / "x.pte", soc="SA8255", emulator=emulator, **options))
+        for emulator in (False, True)
+    )
+    assert copied["file_bytes"] - shared["file_bytes"] > 0.85 * shared["steps"][0]["least_bytes"]
+    for one, other in zip(shared["steps"], copied["steps"], strict=True):
+        assert one["floor_cycles"] < one["est_cycles"] < 1.05 * other["est_cycles"]
+
+
+def test_executorch_itself_reads_the_program(tiny_pte):
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    program = deserialize_pte_binary(tiny_pte().read_bytes()).program
+    methods = {plan.name for plan in program.execution_plan}
+    assert methods == {"embed_1", "embed_32", "shard0_1_128", "shard0_32_128", "head_1", "head_32"}
+
+
+def unknown_op():
+    x, y = (Value(name, (1, 1, 1, 32), UNIT) for name in "xy")
+    return [Segment("broken", (Op("NoSuchOp", (x,), (y,), {}),), {"x": x}, {"y": y})]
+
+
+def test_a_graph_that_qnn_refuses_is_a_clear_error(tmp_path, capfd):
+    options = compile_options(find_soc("SA8255"), False)
+    with pytest.raises(UserError, match=r"(?s)HTP compiler .* on broken.*the whole log is"):
+        compiler.compile_context(options, unknown_op(), tmp_path / "work", tmp_path / "context")
+    assert capfd.readouterr() == ("", "")
+    assert [path.name for path in tmp_path.rglob("*")] == ["work", "log"]
+
+
+def test_a_crash_of_the_compilers_process_is_a_clear_error(tmp_path, monkeypatch):
+    (tmp_path / "crashing.py").write_text("import ctypes\ndef run(_): ctypes.string_at(0)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(worker, "run", __import__("crashing").run)
+    with pytest.raises(UserError, match=r"crashed \(SIGSEGV\) on broken"):
+        compiler.compile_context(b"", unknown_op(), tmp_path / "work", tmp_path / "context")

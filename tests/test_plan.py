@@ -1,0 +1,139 @@
+"""Recipes, defaults and the plan: all that happens before a weight is read."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from llm.checkpoint import ModelConfig
+from llm.errors import UserError
+from llm.export import export
+from llm.pipeline.plan import Target, make_plan
+from llm.pipeline.recipe import Recipe, find_recipe, shipped
+from llm.pipeline.settings import settle
+from llm.qnn.socs import find_soc
+
+QWEN = ModelConfig(
+    family="qwen3", hidden=2048, mlp=6144, layers=28, heads=16, kv_heads=8, head_dim=128,
+    vocab=151936, norm_eps=1e-6, rope_theta=1e6, rope_scaling=None, max_positions=40960,
+    qkv_bias=False, o_bias=False, mlp_bias=False, qk_norm=True, tied=True,
+)  # fmt: skip
+QWEN_4B = replace(QWEN, hidden=2560, mlp=9728, layers=36, heads=32)
+SMOL = replace(
+    QWEN,
+    hidden=576,
+    mlp=1536,
+    layers=30,
+    heads=9,
+    kv_heads=3,
+    head_dim=64,
+    vocab=49152,
+    qk_norm=False,
+)
+NO_RECIPE = Recipe("x", "x")
+
+
+def planned(config, soc="SM8650", emulator=False, recipe=NO_RECIPE, **options):
+    recipe, target = recipe.changed("the test", **options), Target(find_soc(soc), emulator)
+    settings = settle(recipe, config, target.soc, target.shared_weights)
+    return settings, make_plan(config, settings, target, recipe.shards)
+
+
+@pytest.mark.parametrize("spelling", ["qwen3-1.7b", "Qwen3-1.7B", "qwen3-1_7b", "Qwen/Qwen3-1.7B"])
+def test_spellings(spelling):
+    assert find_recipe(spelling).name == "qwen3-1.7b"
+
+
+def test_a_typo_gets_a_suggestion():
+    with pytest.raises(UserError, match=r"did you mean llama3\.2-1b"):
+        find_recipe("lama3.2-1b")
+
+
+@pytest.mark.parametrize("soc", ["SM8650", "SA8295"])
+@pytest.mark.parametrize("name", shipped())
+def test_every_recipe_adapts_to_the_soc_and_the_checkpoint(name, soc):
+    recipe = find_recipe(name)
+    assert (recipe.scheme == "16a4w") == name.endswith("b")
+    settings, _ = planned(replace(SMOL, layers=2), soc, recipe=recipe, scheme="16a4w")
+    assert any("lpbq" in format for format in settings.weights.values()) == (soc == "SM8650")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("shceme = '16a8w'", "unknown key 'shceme'.*did you mean scheme"),
+        ("scheme = '4a4w'", "unknown scheme"),
+        ("context = [1024, '2048']", "context must be"),
+        ("kv_bits = true", "kv_bits must be 8 or 16"),
+        ("[methods]\ngtpq = true", "did you mean gptq"),
+        ("[methods]\nfold_norms = false", "rotate_residual needs fold_norms"),
+        ("[weights]\n'*' = 'int8'", r"tables like \[weights.16a4w\]"),
+        ("[weights.16a4w]\n'*' = 'int3'", "int3"),
+        ("[weights.16a4w]\n'*.dwon_proj' = 'int8'", "matches no layer"),
+        ("context = ", "line 2"),
+    ],
+)
+def test_a_recipes_mistake_is_named(tmp_path, line, words):
+    (tmp_path / "x.toml").write_text(f"source = 'a/b'\n{line}\n")
+    with pytest.raises(UserError, match=f"(?s){words}"):
+        planned(QWEN, recipe=find_recipe(str(tmp_path / "x.toml")))
+
+
+def test_later_patterns_win_within_their_own_scheme():
+    weights = {"16a4w": {"*.down_proj": "lpbq16", "layers.{2,11}.mlp.*": "int8"}}
+    chosen = planned(QWEN, weights=weights)[0].weights
+    formats = [chosen[f"layers.{i}.mlp.down_proj"] for i in (1, 2, 11, 21)]
+    assert formats == ["lpbq16", "int8", "int8", "lpbq16"]
+    assert set(planned(SMOL, scheme="16a16w", weights=weights)[0].weights.values()) == {"int16"}
+
+
+def test_defaults_follow_the_config_and_the_build():
+    large, small = planned(QWEN)[0], planned(SMOL, emulator=True)[0]
+    assert (large.scheme, large.kv_bits, large.context) == ("16a4w", 8, (512, 1024, 4096))
+    assert (small.scheme, small.kv_bits, small.context) == ("16a8w", 16, (1024,))
+    assert (large.step_tokens, small.step_tokens) == ([1, 8, 128], [1, 128])
+    assert planned(replace(QWEN, qkv_bias=True))[0].kv_bits == 16
+    assert planned(replace(SMOL, max_positions=512))[0].context == (512,)
+    assert planned(SMOL, "SA8295")[0].kv_bits == 8
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words"),
+    [
+        (SMOL, {"soc": "SA8295", "kv_bits": 16}, "--kv-bits 8"),
+        (SMOL, {"soc": "SA8295", "scheme": "16a16w"}, "--scheme 16a8w"),
+        (QWEN, {"soc": "SA8295", "weights": {"16a4w": {"*.up_proj": "lpbq16"}}}, "no LPBQ"),
+        (SMOL, {"context": 50000}, "--context 40960"),
+        (SMOL, {"context": 128, "prefill": 128}, "--prefill 64"),
+        (SMOL, {"shards": 31}, "from 1 to 30"),
+        (QWEN_4B, {"shards": 1}, "from 2 to 36"),
+        (QWEN_4B, {"scheme": "16a8w"}, "--scheme 16a4w"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_what_can(config, options, words):
+    with pytest.raises(UserError, match=words):
+        planned(config, **options)
+
+
+@pytest.mark.parametrize("config", [QWEN, QWEN_4B])
+def test_shards_cover_the_layers_within_the_hosts_memory(config):
+    _, plan = planned(config)
+    assert [layer for shard in plan.shards for layer in shard] == list(range(config.layers))
+    assert plan.host_bytes < 8 * 2**30
+
+
+def test_the_file_size_counts_every_copy():
+    shared, copied = (planned(SMOL, emulator=e, context=1024, verify=0)[1] for e in (False, True))
+    assert copied.file_bytes - shared.file_bytes == pytest.approx(134.5e6, rel=0.01)
+
+
+def test_too_little_disk_and_bad_outputs_stop_before_any_work(tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "notes.txt").write_text("mine")
+    for output, words in ((tmp_path, "is a folder"), (tmp_path / "notes.txt", "is no .pte")):
+        with pytest.raises(UserError, match=words):
+            export(tiny_model(), output, soc="SA8255")
+    usage = shutil.disk_usage(Path.cwd())._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(UserError, match=r"has 1\.0 kB free"):
+        export(tiny_model(), tmp_path / "x.pte", soc="SA8255")

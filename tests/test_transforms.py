@@ -1,0 +1,131 @@
+"""Transforms leave the float model as it is, and make hard models easy to quantize."""
+
+from dataclasses import fields
+
+import pytest
+import torch
+from quant_support import IDS, float_logits, simulated_logits, simulation_of
+from runner_support import sqnr
+from tiny import START_OF_TURN, tiny_tokenizer
+from tiny import tiny_model as random_model
+
+import llm
+from llm.export import export
+from llm.model.block import load_block
+from llm.model.walk import run_block
+from llm.quant import prepare
+from llm.quant.hadamard import rotate
+from llm.quant.methods import Methods
+
+NONE = {field.name: False for field in fields(Methods)}
+ODD = {"hidden_size": 72, "head_dim": 12, "attention_bias": True, "mlp_bias": True}
+TRANSFORMS = [name for name in NONE if name != "gptq"]
+
+
+@pytest.mark.parametrize("size", [1, 2, 9, 64, 72, 576, 896, 960, 2048])
+def test_a_rotation_is_orthogonal_and_flat(size):
+    matrix = rotate(torch.eye(size))
+    assert torch.allclose(matrix @ matrix.T, torch.eye(size), atol=1e-5)
+    assert matrix.abs().max() <= (2 / size) ** 0.5 + 1e-6
+
+
+@pytest.mark.parametrize("transform", [*TRANSFORMS, "all"])
+@pytest.mark.parametrize(("family", "overrides"), [("llama", ODD), ("qwen2", {}), ("qwen3", {})])
+def test_a_transform_changes_weights_and_not_logits(tiny_model, family, overrides, transform):
+    folder = tiny_model(family, **overrides)
+    on = TRANSFORMS if transform == "all" else [transform]
+    methods = NONE | dict.fromkeys(on, True)
+    methods["fold_norms"] |= methods["rotate_residual"]
+    # Wide weights and a narrow product: scaling the MLP is then sure to pay.
+    widths = {"scheme": "16a16w", "inputs": {"16a16w": {"*.down_proj": 8}}}
+    quantized = simulation_of(folder, methods=methods, calibration_tokens=256, **widths).quantized
+    model, everything = quantized.model, slice(None)
+    source = model.checkpoint, model.settings.methods
+
+    x = prepare.embedding_rows(*source, everything)[IDS]
+    for layer in range(2):
+        weights, cache = quantized.float_weights(layer), quantized.prefix_cache(layer)
+        x, _ = run_block(model.block, model.config, weights, x, cache)
+        plain = load_block(model.checkpoint.layer(layer), model.config)
+        assert any(not torch.allclose(weights[name], plain[name]) for name in plain)
+    x = torch.rms_norm(x, x.shape[1:], prepare.head_gain(*source), model.config.norm_eps)
+    logits = x @ prepare.head_rows(*source, everything).T
+    assert sqnr(float_logits(folder, START_OF_TURN), logits.numpy()) > 80
+
+
+def key_biases(model):
+    """One RoPE pair of the keys, with its bias, is 400 times larger; the queries undo that."""
+    for layer in model.model.layers:
+        for projection, factor in (
+            (layer.self_attn.k_proj, 400),
+            (layer.self_attn.q_proj, 1 / 400),
+        ):
+            projection.weight[7::8] *= factor
+            projection.bias[7::8] *= factor
+    assert model.model.layers[0].self_attn.k_proj.bias.abs().max() > 100
+
+
+def outlier_channels(model):
+    for layer in model.model.layers:
+        layer.mlp.up_proj.weight[3] *= 3000
+        layer.mlp.down_proj.weight[:, 3] /= 3000
+        layer.self_attn.v_proj.weight[5::16] *= 200
+        layer.self_attn.o_proj.weight[:, 5::16] /= 200
+        layer.post_attention_layernorm.weight[9] *= 200
+        for projection in (layer.mlp.gate_proj, layer.mlp.up_proj):
+            projection.weight[:, 9] /= 200
+
+
+def uneven_gains(model):
+    factors = torch.logspace(-1.5, 1.5, 16).repeat(2)
+    for layer in model.model.layers:
+        layer.self_attn.k_norm.weight *= factors
+        layer.self_attn.q_norm.weight /= factors
+
+
+def planted(folder, family, hazard):
+    model = random_model(family, eos_token_id=0)
+    with torch.no_grad():
+        hazard(model)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "hazard"),
+    [("qwen2", key_biases), ("llama", outlier_channels), ("qwen3", uneven_gains)],
+)
+def test_a_planted_hazard_costs_little(tiny_model, tmp_path, family, hazard):
+    healthy, hard = tiny_model(family), planted(tmp_path, family, hazard)
+    expected = float_logits(healthy, START_OF_TURN)
+    assert sqnr(expected, float_logits(hard, START_OF_TURN)) > 80
+
+    def quality(folder, **settings):
+        simulation = simulation_of(folder, scheme="16a8w", kv_bits=8, **settings)
+        return sqnr(expected, simulated_logits(simulation))
+
+    assert quality(hard) > quality(healthy) - 3
+    assert quality(hard, methods=NONE) < quality(healthy) - 10
+
+
+@pytest.mark.parametrize("scheme", ["16a8w", "8a8w"])
+def test_htp_adds_key_biases_in_the_hundreds(tmp_path, scheme):
+    """As in Qwen2.5, they dwarf what the weights give, in the pair that RoPE turns slowest."""
+
+    def huge_biases(model):
+        for layer in model.model.layers:
+            layer.self_attn.k_proj.bias[7::8] = 300
+            layer.self_attn.k_proj.weight[7::8] /= 100
+            layer.self_attn.q_proj.weight[7::8] /= 100
+            layer.self_attn.q_proj.bias[7::8] /= 100
+
+    folder = planted(tmp_path / "model", "qwen2", huge_biases)
+    options = {"context": 128, "prefill": 32, "calibration_tokens": 2048, "check": False}
+    pte = export(folder, tmp_path / "x.pte", soc="SA8255", emulator=True, scheme=scheme, **options)
+    with llm.Session(pte) as session:
+        logits = session.logits(IDS[:32])
+    assert (
+        sqnr(float_logits(folder, START_OF_TURN, IDS[:32]), logits)
+        > {"16a8w": 28, "8a8w": 20}[scheme]
+    )
