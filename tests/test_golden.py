@@ -1,0 +1,48 @@
+"""Files of released formats keep working. Never write them again: add new ones beside them.
+
+The model is tiny.py's Qwen3. The JSON holds what the release that wrote the files generated.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+from runner_support import turns
+
+from llm.checkpoint import open_checkpoint
+from llm.info import info
+from llm.pipeline.recipe import read_recipe
+from llm.pipeline.settings import settle
+from llm.qnn.socs import find_soc
+
+GOLDEN = Path(__file__).parent / "golden"
+FLAGS = ["--temperature", 0, "--max-tokens", 8, "--repetition-penalty", 1.5]
+
+
+@pytest.mark.parametrize(
+    ("case", "arguments"),
+    [
+        ("fresh", ["--system", "be good", "--prompt", "hello world"]),
+        ("restored", ["--restore", GOLDEN / "format1.chat", "--prompt", "and again"]),
+    ],
+)
+def test_format_1_gives_the_same_tokens(case, arguments):
+    expected = json.loads((GOLDEN / "format1.json").read_text())[case]
+    (turn,) = turns(GOLDEN / "format1.pte", *arguments, *FLAGS)
+    assert {key: turn[key] for key in expected} == expected
+
+
+def test_format_1_describes_itself():
+    found = info(GOLDEN / "format1.pte")
+    assert (found["format_version"], found["soc"], found["scheme"]) == (1, "SM8650", "16a8w")
+    assert [step["kind"] for step in found["steps"]] == ["decode", "verify", "prefill"]
+    assert found["accuracy"]["passed"]
+
+
+def test_a_recipe_of_the_first_release_means_the_same(tiny_model):
+    config = open_checkpoint(str(tiny_model())).config
+    settings = settle(read_recipe(GOLDEN / "format1.toml"), config, find_soc("SM8650"), False)
+    assert (settings.kv_bits, settings.context, settings.step_tokens) == (16, (64, 128), [1, 4, 32])
+    assert not settings.methods.rotate_residual
+    assert settings.weights["layers.1.mlp.down_proj"] == "int8"
+    assert settings.inputs["layers.1.self_attn.o_proj"] == 8
