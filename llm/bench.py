@@ -8,14 +8,13 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from llm import cli, console, device, usage
 from llm.errors import UserError
-from llm.files import cache_folder
 from llm.info import info
+from llm.pipeline import cache
 from llm.pipeline.speed import describe, millions
 
 # ExecuTorch 1.5.1's examples/qualcomm/oss_scripts/llama on 2 cores, which builds the decode graph
@@ -140,9 +139,8 @@ def _text(found: dict[str, Any]) -> str:
 
 def main() -> int:
     args, flags = _arguments()
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:  # /tmp may be memory
-        found = _measure(args, flags, Path(scratch))
+    with cache.scratch() as scratch:
+        found = _measure(args, flags, scratch)
     print(json.dumps(found) if args.json else _text(found))
     return 0
 

@@ -157,6 +157,16 @@ def test_clearing_spares_other_files_and_work_in_progress(folder, empty):
     assert stages(empty) == [] and (empty / "mine.txt").exists()
 
 
+def test_listing_survives_a_file_that_another_export_renames(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLM_CACHE_DIR", str(tmp_path))
+    with shelves.scratch() as folder:
+        (folder / "model.pte").write_bytes(bytes(1000))
+        (folder.parent / ".001.1.partial").symlink_to("gone")  # listed, but no longer there
+        ((_, shelf, size),) = shelves.listing()
+        assert shelf == folder.parent and size > 1000
+    assert shelves.listing() == []
+
+
 def test_a_file_appears_whole_or_not_at_all(tmp_path):
     (tmp_path / ".x.99999999.partial").write_text("left by a process that was killed")
     with pytest.raises(KeyboardInterrupt), files.whole(tmp_path / "x") as partial:

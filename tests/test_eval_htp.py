@@ -45,7 +45,7 @@ def test_a_device_build_runs_as_its_emulator_twin(tiny_pte, capfd, cache):
 
     assert result["twin"] and "emulator twin" in result["stderr"] + result["title"]
     assert "at context 64" in result["stderr"]
-    assert not list(cache.glob("eval-*"))
+    assert not list(cache.glob("scratch-*"))
 
 
 def test_the_runners_error_is_passed_on(tiny_pte):

@@ -7,7 +7,9 @@ simply missing.
 import contextlib
 import fcntl
 import json
+import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,13 +83,28 @@ def in_use() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """An empty folder for files too large for /tmp, which may be memory.
+
+    It is on a shelf, so that `clear` finds what a killed process has left.
+    """
+    shelf = Shelf("scratch", "(temporary)", uuid.uuid4().hex)
+    with in_use(), shelf.locked():
+        try:
+            (shelf.folder / "files").mkdir()
+            yield shelf.folder / "files"
+        finally:
+            shutil.rmtree(shelf.folder)
+
+
 def listing() -> list[tuple[str, Path, int]]:
     """The model, folder and size in bytes of each shelf."""
-    labels = cache_folder().glob(f"*-{'[0-9a-f]' * 32}/model")
-    return sorted(
-        (label.read_text(), label.parent, sum(f.stat().st_size for f in label.parent.iterdir()))
-        for label in labels
-    )
+    shelves = []
+    for folder in cache_folder().glob(f"*-{'[0-9a-f]' * 32}"):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # no shelf, or no longer
+            shelves.append(((folder / "model").read_text(), folder, _size(folder)))
+    return sorted(shelves)
 
 
 def clear(model: str | None = None) -> int:
@@ -99,6 +116,15 @@ def clear(model: str | None = None) -> int:
         for folder, _ in chosen:
             shutil.rmtree(folder)
     return sum(size for _, size in chosen)
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # another export has just renamed it
+                total += Path(parent, name).stat().st_size
+    return total
 
 
 def _usage_lock() -> IO[str]:

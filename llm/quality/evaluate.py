@@ -1,8 +1,6 @@
 """An evaluation from end to end."""
 
 import contextlib
-import shutil
-import uuid
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 
 from llm import console, device, native
 from llm.artifact.container import Manifest, read_manifest
-from llm.pipeline.cache import Shelf
+from llm.pipeline import cache
 from llm.pipeline.reopen import build_twin, reopen
 from llm.pipeline.simulation import Simulation
 from llm.quality import advice, host
@@ -89,23 +87,12 @@ def _open_htp(
     if options.backend == "sim":
         yield None
         return
-    with _scratch(simulation.quantized.model.name) as folder:
+    with cache.scratch() as folder:
         if _needs_twin(manifest, options.backend):
             path = folder / "twin.pte"
             build_twin(simulation, manifest, positions, path)
         with _open_runner(path, options) as runner:
             yield Htp(runner, read_manifest(path), folder)
-
-
-@contextlib.contextmanager
-def _scratch(model: str) -> Iterator[Path]:
-    """A twin is too large for /tmp. On a shelf, --clear-cache finds what a killed run has left."""
-    shelf = Shelf("eval", model, uuid.uuid4().hex)
-    with shelf.locked():
-        try:
-            yield shelf.folder
-        finally:
-            shutil.rmtree(shelf.folder)
 
 
 def _open_runner(path: Path, options: Options) -> contextlib.AbstractContextManager[Runner]:
