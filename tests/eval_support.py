@@ -4,11 +4,10 @@ import json
 import sys
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
+from runner_support import rewritten
 
 import llm.eval
-from llm.artifact.container import read_manifest, read_section, write_container
+from llm.artifact.container import read_manifest, read_section
 from llm.pipeline.reopen import reopen
 
 
@@ -26,22 +25,13 @@ def evaluated(capfd, *arguments, status=0):
     return json.loads(out) | {"stderr": err}
 
 
-def simulation_of(path):
+def reopened(path):
     return reopen(path, read_manifest(path))
-
-
-def float_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
 def altered(source, path, section, change):
     """A sound copy of a .pte with `change(bytes)` for one section."""
-    manifest = read_manifest(source)
-    sections = {name: read_section(source, name) for name in manifest["sections"]}
-    sections[section] = change(sections[section])
-    end = min(place["offset"] for place in manifest["sections"].values())
-    write_container(path, lambda file: file.write(source.read_bytes()[:end]), sections, manifest)
-    return path
+    return rewritten(source, path, {section: change(read_section(source, section))})
 
 
 def spoiled(source, path, part, tensor, factor):

@@ -26,7 +26,9 @@ def simulated_logits(simulation, ids=IDS):
     return simulation.logits(simulation.hidden([ids])[0]).numpy()
 
 
+def float_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
 def float_logits(folder, prefix, ids=IDS):
-    with torch.no_grad():
-        model = AutoModelForCausalLM.from_pretrained(folder)
-        return model(torch.tensor([[prefix, *ids]])).logits[0, 1:].numpy()
+    return float_model(folder)(torch.tensor([[prefix, *ids]])).logits[0, 1:].numpy()

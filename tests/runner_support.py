@@ -42,10 +42,11 @@ def sqnr(reference, logits):
     return 10 * np.log10((reference**2).sum() / max(((reference - logits) ** 2).sum(), 1e-30))
 
 
-def rewritten(source, path, **changes):
-    """A sound copy of a .pte, with some keys of the manifest's parts changed."""
+def rewritten(source, path, sections=None, **changes):
+    """A sound copy of a .pte, with other `sections`, and other keys in the manifest's parts."""
     manifest = read_manifest(source)
-    sections = {name: read_section(source, name) for name in manifest["sections"]}
+    own = {name: read_section(source, name) for name in manifest["sections"]}
+    sections = own | (sections or {})
     for part, values in changes.items():
         manifest[part].update(values)
     write_container(path, lambda file: file.write(program_bytes(source)), sections, manifest)

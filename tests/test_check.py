@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from eval_support import evaluated, simulation_of
+from eval_support import evaluated, reopened
 
 from llm.artifact.container import read_manifest
 from llm.errors import UserError
@@ -36,7 +36,7 @@ def test_the_check_is_printed_and_stored(tiny_model, tiny_pte, tmp_path, capfd):
 
 @pytest.mark.parametrize(("family", "scheme"), [("qwen2", "8a8w"), ("qwen3", "16a4w")])
 def test_sound_builds_pass(tiny_pte, family, scheme):
-    assert measure(simulation_of(tiny_pte(family, scheme)))["passed"]
+    assert measure(reopened(tiny_pte(family, scheme)))["passed"]
 
 
 def test_a_bad_build_is_kept_and_explained(tiny_model, tmp_path):
@@ -58,7 +58,7 @@ def test_a_bad_build_is_kept_and_explained(tiny_model, tmp_path):
 
 
 def test_narrow_activations_get_their_own_setting(tiny_pte):
-    model = simulation_of(tiny_pte()).quantized.model
+    model = reopened(tiny_pte()).quantized.model
     nodes = {node.name: node for node in model.block.nodes}
 
     def remedy(node):
@@ -72,7 +72,7 @@ def test_narrow_activations_get_their_own_setting(tiny_pte):
 
 
 def test_the_floor_minds_the_cache_and_the_weights(tiny_pte):
-    settings = simulation_of(tiny_pte()).quantized.model.settings
+    settings = reopened(tiny_pte()).quantized.model.settings
     narrow = replace(settings, kv_bits=8)
     blocks = replace(narrow, scheme="16a4w", weights={"lm_head": "lpbq32"})
     channels = replace(blocks, weights={"lm_head": "int4"})

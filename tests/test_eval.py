@@ -8,7 +8,8 @@ import sys
 
 import pytest
 import torch
-from eval_support import command, evaluated, float_model, simulation_of
+from eval_support import command, evaluated, reopened
+from quant_support import float_model
 from tiny import START_OF_TURN, tiny_checkpoint, tiny_text, tiny_tokenizer
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch.nn import functional
@@ -85,7 +86,7 @@ def test_the_figures_follow_their_definitions(tiny_model, tiny_pte, text, capfd,
 
     ids = tiny_tokenizer().encode(text.read_text())
     windows = [ids[:64], ids[64:128], ids[128:150]]
-    model, simulation = float_model(tiny_model()), simulation_of(tiny_pte())
+    model, simulation = float_model(tiny_model()), reopened(tiny_pte())
     ideal = [model(torch.tensor([[START_OF_TURN, *w]])).logits[0, 1:].double() for w in windows]
     real = [simulation.logits(simulation.hidden([w])[0]).double() for w in windows]
 

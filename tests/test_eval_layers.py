@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
-from eval_support import command, evaluated, simulation_of, spoiled
+from eval_support import command, evaluated, reopened, spoiled
 
 from llm.pipeline.quantized import Quantized
 from llm.quality.layers import tensor_errors
@@ -45,7 +45,7 @@ def test_the_error_accumulated_in_the_logits_is_the_models(tiny_pte, capfd):
 
 
 def test_spoiled_weights_are_named_first(tiny_pte, monkeypatch):
-    simulation = simulation_of(tiny_pte())
+    simulation = reopened(tiny_pte())
     sound = Quantized.weights
 
     def weights(self, layer):
@@ -61,7 +61,7 @@ def test_spoiled_weights_are_named_first(tiny_pte, monkeypatch):
 
 
 def test_clipping_a_closed_gate_is_no_error(tiny_pte, monkeypatch):
-    simulation = simulation_of(tiny_pte())
+    simulation = reopened(tiny_pte())
 
     def with_a_closed_gate(sound):
         closed = torch.zeros(simulation.quantized.model.config.mlp)
@@ -84,7 +84,7 @@ def test_loops_and_replies_that_do_not_stop_are_warned_of(tiny_pte):
         return {"replies": {"float": sound, "sim": sound | sim}}
 
     turns = [turn(), turn(repetition=0.8), turn(ids=[1] * 9, stopped=False)]
-    settings = simulation_of(tiny_pte()).quantized.model.settings
+    settings = reopened(tiny_pte()).quantized.model.settings
     verdict = judge(settings, {"prefill": {"float_sim": {"kl": 0.0}}}, turns)
     loop, run_on = verdict["warnings"]
     assert "2 loops in sim" in loop and "3 runs on in sim" in run_on
