@@ -1,16 +1,18 @@
 """Tiny models through export and the runner, on the real compiler and emulator."""
 
+import signal
+
 import numpy as np
 import pytest
+from eval_support import reopened
 from quant_support import IDS, float_logits, simulated_logits
 from runner_support import ids_file, run, sqnr, turns
 from tiny import START_OF_TURN, TOKENS
 
-from llm.artifact.container import read_manifest
 from llm.errors import UserError
 from llm.export import export
 from llm.info import info
-from llm.pipeline.reopen import reopen
+from llm.pipeline.contexts import compile_all
 from llm.qnn import compiler, worker
 from llm.qnn.ir import Op, Segment, Value
 from llm.qnn.options import compile_options
@@ -39,7 +41,7 @@ def test_both_graphs_follow_transformers_and_the_simulation(
     tiny_pte, tiny_model, tmp_path, family, scheme, options, floor
 ):
     pte = tiny_pte(family, scheme, **options)
-    simulation = reopen(pte, read_manifest(pte))
+    simulation = reopened(pte)
     for step, ids in ((32, IDS[:70]), (1, IDS[:8])):
         expected = float_logits(tiny_model(family), START_OF_TURN, ids)
         simulated, logits = simulated_logits(simulation, ids), htp_logits(pte, tmp_path, ids, step)
@@ -54,7 +56,7 @@ def test_greedy_tokens_are_the_simulations(tiny_pte, tmp_path):
     pte = tiny_pte()
     arguments = ["--ids-file", ids_file(tmp_path, IDS[:5]), "--temperature", 0, "--max-tokens", 10]
     reply = turns(pte, *arguments)[0]["output_ids"]
-    rows = simulated_logits(reopen(pte, read_manifest(pte)), IDS[:5] + reply)[4:-1, :TOKENS]
+    rows = simulated_logits(reopened(pte), IDS[:5] + reply)[4:-1, :TOKENS]
     assert len(reply) == 10
     assert (rows.max(1) - rows[range(10), reply]).max() < 0.02
 
@@ -119,3 +121,20 @@ def test_a_crash_of_the_compilers_process_is_a_clear_error(tmp_path, monkeypatch
     monkeypatch.setattr(worker, "run", __import__("crashing").run)
     with pytest.raises(UserError, match=r"crashed \(SIGSEGV\) on broken"):
         compiler.compile_context(b"", unknown_op(), tmp_path / "work", tmp_path / "context")
+
+
+def test_ctrl_c_does_not_wait_for_the_compiler(tmp_path, monkeypatch, request):
+    (tmp_path / "slow.py").write_text(
+        "import os, signal, time\n"
+        "def run(_):\n"
+        "    os.kill(os.getppid(), signal.SIGINT)\n"
+        "    time.sleep(20)\n"
+        f"    open({str(tmp_path / 'finished')!r}, 'w')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(worker, "run", __import__("slow").run)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    with pytest.raises(KeyboardInterrupt):
+        compile_all("tiny", b"", [unknown_op()], workers=1)
+    assert not (tmp_path / "finished").exists()

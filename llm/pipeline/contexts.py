@@ -1,6 +1,7 @@
 """The fourth stage: compiles each HTP segment, in all its shapes, to a QNN context."""
 
 import json
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,15 +28,20 @@ def compile_all(
     model: str, options: bytes, groups: Sequence[Sequence[Segment]], workers: int
 ) -> list[Context]:
     """A context for each group of segments."""
-    pool = ThreadPoolExecutor(workers)
+    pool, interrupted = ThreadPoolExecutor(workers), threading.Event()
     try:
-        done = pool.map(lambda segments: _compile(model, options, segments), groups)
+        done = pool.map(lambda segments: _compile(model, options, segments, interrupted), groups)
         return list(console.progress(done, "compile", len(groups)))
+    except KeyboardInterrupt:
+        interrupted.set()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _compile(model: str, options: bytes, segments: Sequence[Segment]) -> Context:
+def _compile(
+    model: str, options: bytes, segments: Sequence[Segment], interrupted: threading.Event
+) -> Context:
     shelf = Shelf("graphs", model, [sdk.version(), options.hex(), repr(segments)])
     with shelf.locked():
         context, stored = shelf.find("context"), shelf.find("report")
@@ -44,7 +50,7 @@ def _compile(model: str, options: bytes, segments: Sequence[Segment]) -> Context
             work = shelf.folder / "compiler"
             context = shelf.put(
                 "context",
-                lambda path: report.update(compile_context(options, segments, work, path)),
+                lambda to: report.update(compile_context(options, segments, work, to, interrupted)),
             )
             stored = shelf.put("report", lambda path: path.write_text(json.dumps(report)))
     return Context(segments, context.path, **json.loads(stored.path.read_text()))

@@ -8,21 +8,29 @@ import re
 import shutil
 import signal
 import subprocess
+import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from llm.errors import UserError
 from llm.qnn import sdk, worker
 from llm.qnn.ir import Segment
 
+_POLL_S = 0.05
+
 
 def compile_context(
-    options: bytes, segments: Sequence[Segment], folder: Path, context: Path
+    options: bytes,
+    segments: Sequence[Segment],
+    folder: Path,
+    context: Path,
+    interrupted: threading.Event | None = None,
 ) -> dict[str, Any]:
     """Writes one QNN context with a graph for each segment. Its log stays in `folder`.
 
     Returns the `costs` of each graph, and the `spill_fill` bytes that the context needs.
+    Only the main thread sees Ctrl-C: it tells a call on another by setting `interrupted`.
     """
     folder.mkdir(exist_ok=True)
     job, log = folder / "job", folder / "log"
@@ -30,9 +38,7 @@ def compile_context(
     try:
         with log.open("wb") as output:
             command = sdk.in_own_process(worker.run, str(folder))
-            status = subprocess.call(
-                command, stdout=output, stderr=output, stdin=subprocess.DEVNULL
-            )
+            status = _run(command, output, interrupted or threading.Event())
         if status:
             raise _failure(segments[0].method, status, log)
         (folder / "context").replace(context)
@@ -40,6 +46,18 @@ def compile_context(
     finally:
         for name in ("job", "context", "report"):
             (folder / name).unlink(missing_ok=True)
+
+
+def _run(command: list[str], output: IO[bytes], interrupted: threading.Event) -> int:
+    """The process would notice Ctrl-C only after QNN returns, minutes later, so it is killed."""
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as child:
+        try:
+            while child.poll() is None:
+                if interrupted.wait(_POLL_S):
+                    raise KeyboardInterrupt
+        finally:
+            child.kill()
+    return child.returncode
 
 
 def _failure(method: str, status: int, log: Path) -> BaseException:
