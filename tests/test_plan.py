@@ -45,6 +45,14 @@ def test_spellings(spelling):
     assert find_recipe(spelling).name == "qwen3-1.7b"
 
 
+def test_a_folder_that_a_recipe_hides_is_pointed_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("Qwen3-1.7B").mkdir()
+    assert find_recipe("Qwen3-1.7B").source == "Qwen/Qwen3-1.7B"
+    assert "./Qwen3-1.7B" in capsys.readouterr().err
+    assert find_recipe("./Qwen3-1.7B").source == "./Qwen3-1.7B"
+
+
 def test_a_typo_gets_a_suggestion():
     with pytest.raises(UserError, match=r"did you mean llama3\.2-1b"):
         find_recipe("lama3.2-1b")
@@ -63,6 +71,8 @@ def test_every_recipe_adapts_to_the_soc_and_the_checkpoint(name, soc):
     ("line", "words"),
     [
         ("shceme = '16a8w'", "unknown key 'shceme'.*did you mean scheme"),
+        ("where = 'here'", "unknown key 'where'"),
+        ("[inputs.16a4w]\n'*.up_proj' = 8.0", "unknown width"),
         ("scheme = '4a4w'", "unknown scheme"),
         ("context = [1024, '2048']", "context must be"),
         ("kv_bits = true", "kv_bits must be 8 or 16"),
@@ -88,6 +98,12 @@ def test_later_patterns_win_within_their_own_scheme():
     assert set(planned(SMOL, scheme="16a16w", weights=weights)[0].weights.values()) == {"int16"}
 
 
+def test_16_bit_weights_widen_their_input():
+    weights = {"8a8w": {"layers.1.self_attn.o_proj": "int16"}}
+    inputs = planned(SMOL, scheme="8a8w", weights=weights)[0].inputs
+    assert [inputs[f"layers.{i}.self_attn.o_proj"] for i in (0, 1)] == [8, 16]
+
+
 def test_defaults_follow_the_config_and_the_build():
     large, small = planned(QWEN)[0], planned(SMOL, emulator=True)[0]
     assert (large.scheme, large.kv_bits, large.context) == ("16a4w", 8, (512, 1024, 4096))
@@ -104,6 +120,8 @@ def test_defaults_follow_the_config_and_the_build():
         (SMOL, {"soc": "SA8295", "kv_bits": 16}, "--kv-bits 8"),
         (SMOL, {"soc": "SA8295", "scheme": "16a16w"}, "--scheme 16a8w"),
         (QWEN, {"soc": "SA8295", "weights": {"16a4w": {"*.up_proj": "lpbq16"}}}, "no LPBQ"),
+        (SMOL, {"scheme": "8a8w", "inputs": {"8a8w": {"*": 8}}}, '"lm_head" = 16'),
+        (SMOL, {"scheme": "16a16w", "inputs": {"16a16w": {"*.o_proj": 8}}}, 'o_proj" = 16'),
         (SMOL, {"context": 50000}, "--context 40960"),
         (SMOL, {"context": 128, "prefill": 128}, "--prefill 64"),
         (SMOL, {"shards": 31}, "from 1 to 30"),

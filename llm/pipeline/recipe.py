@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from llm import console
 from llm.errors import UserError
 from llm.quant.methods import Methods
 from llm.quant.scheme import SCHEMES, WEIGHT_FORMATS
@@ -15,7 +16,7 @@ from llm.quant.scheme import SCHEMES, WEIGHT_FORMATS
 
 @dataclass(frozen=True)
 class Recipe:
-    """`None` leaves a setting to `llm.pipeline.plan`, which knows the model and the SoC."""
+    """`None` leaves a setting to `llm.pipeline.settings`, which knows the model and the SoC."""
 
     name: str
     source: str
@@ -34,7 +35,7 @@ class Recipe:
     inputs: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     shipped: bool = False  # ours, so its widths are defaults that adapt to the SoC and the weights
 
-    def changed(self, where: str, **settings: Any) -> "Recipe":
+    def changed(self, where: str, /, **settings: Any) -> "Recipe":
         """With checked settings in place of its own; those that are `None` are left alone."""
         _known(settings, [f.name for f in fields(self) if f.name != "shipped"], "key", where)
         given = {k: _checked(k, v, where) for k, v in settings.items() if v is not None}
@@ -56,6 +57,8 @@ def find_recipe(model: str) -> Recipe:
     if "/" not in model:
         for name, file in recipes.items():
             if _spelling(name) == _spelling(model):
+                if path.is_dir():
+                    console.warn(f"using the recipe {name}; for the folder, write ./{model}")
                 return read_recipe(file)
     if path.exists():
         return Recipe(path.resolve().name, model)
@@ -96,7 +99,7 @@ def _spelling(name: str) -> str:
 def _known(names: Iterable[Any], known: Iterable[Any], what: str, where: str) -> None:
     choices = list(known)
     for name in names:
-        if name not in choices:
+        if name not in choices or type(name) is float:  # 8.0 equals 8
             spelt = [str(choice) for choice in choices]
             close = difflib.get_close_matches(str(name), spelt, n=1)
             hint = f"did you mean {close[0]}? " if close else ""

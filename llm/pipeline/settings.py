@@ -89,9 +89,12 @@ def settle(recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool) 
     if verify is None:
         verify = _VERIFY if shared_weights and prefill > _VERIFY else 0
     elif verify >= prefill:
-        raise UserError(f"verify ({verify}) must be less than prefill ({prefill})")
+        raise UserError(
+            f"verify ({verify}) must be less than prefill ({prefill})",
+            "use a larger --prefill, or --verify 0",
+        )
     methods = _methods(recipe, scheme)
-    tables = SCHEMES[scheme].inputs, recipe.inputs.get(scheme, {})
+    weights = {name: _format(name, i, recipe, scheme, soc) for name, (_, i) in shapes.items()}
     return Settings(
         scheme=scheme,
         kv_bits=_kv_bits(recipe, scheme, config, soc),
@@ -102,8 +105,8 @@ def settle(recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool) 
         block=recipe.block,
         plugins=recipe.plugins,
         methods=methods,
-        weights={name: _format(name, i, recipe, scheme, soc) for name, (_, i) in shapes.items()},
-        inputs={name: schemes.last_match(name, *tables) for name in shapes},
+        weights=weights,
+        inputs={name: _input_bits(name, weights[name], recipe, scheme) for name in shapes},
     )
 
 
@@ -157,3 +160,18 @@ def _format(layer: str, width: int, recipe: Recipe, scheme: str, soc: Soc) -> st
             )
         return "int4"
     return name
+
+
+def _input_bits(layer: str, format: str, recipe: Recipe, scheme: str) -> int:
+    # An 8-bit input makes the output 8 bits too, which is too few for logits. And times 16-bit
+    # weights it compiles, but HTP computes garbage where the simulation sees nothing wrong.
+    needs_16 = layer == HEAD or (layer != EMBEDDING and WEIGHT_FORMATS[format].bits == 16)
+    defaults = {"*": 16} if needs_16 else SCHEMES[scheme].inputs
+    bits = schemes.last_match(layer, defaults, recipe.inputs.get(scheme, {}))
+    if needs_16 and bits == 8:
+        why = "its logits need 16" if layer == HEAD else "HTP cannot multiply it by int16 weights"
+        raise UserError(
+            f"{layer} cannot have an input of 8 bits: {why}",
+            f'end [inputs.{scheme}] in the recipe with "{layer}" = 16',
+        )
+    return bits
