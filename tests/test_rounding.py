@@ -77,6 +77,13 @@ def test_an_encoding_rounds_as_torch_does(low, high, bits):
     assert encoding.simulate(x)[-1] == 0
 
 
+def test_little_text_still_calibrates_the_end_of_the_context(tiny_model, tmp_path):
+    (tmp_path / "text.txt").write_text("hello world")
+    model = simulation_of(tiny_model(), [tmp_path / "text.txt"]).quantized.model
+    (text,) = model.sequences
+    assert model.long_sequence(1024) == (text * 1023)[:1023]
+
+
 def test_8a8w_narrows_what_it_says_and_no_more(tiny_model):
     encodings = simulation_of(tiny_model(), scheme="8a8w").encodings[1]
     narrow = ["self_attn.q_proj.input", "self_attn.o_proj.input", "mlp.gate_proj.input"]

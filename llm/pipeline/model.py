@@ -1,6 +1,7 @@
 """A model on its way through an export: its checkpoint, settings, graphs and calibration text."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,12 +100,15 @@ class Model:
         return self._sequences(_SEQUENCE, self.settings.calibration_tokens)
 
     def long_sequence(self, context: int) -> list[int]:
-        """One that fills a context, if there is text enough."""
-        return self._sequences(context, 2 * context)[0]
+        """One that fills a context. Too little text is repeated: late positions turn keys anew."""
+        ids = itertools.chain(*self._sequences(context, 2 * context))
+        return list(itertools.islice(itertools.cycle(ids), self._room(context)))
+
+    def _room(self, context: int) -> int:
+        return min(context, self.config.max_positions) - 1
 
     def _sequences(self, context: int, budget: int) -> list[list[int]]:
-        length = min(context, self.config.max_positions) - 1
-        tokenizer = self.checkpoint.tokenizer()
+        tokenizer, length = self.checkpoint.tokenizer(), self._room(context)
         return corpus.sequences(self.documents, tokenizer, self.prefix_id, length, budget)
 
     def level(self, layer: int, weights: dict[str, Tensor], channels: Channels) -> None:
