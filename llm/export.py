@@ -28,11 +28,11 @@ def export(
     prefill: int | None = None,
     verify: int | None = None,
     shards: int | None = None,
-    calibration: Sequence[StrPath] = (),
+    calibration: StrPath | Sequence[StrPath] = (),
     calibration_tokens: int | None = None,
     kv_bits: int | None = None,
     block: str | None = None,
-    plugins: Sequence[StrPath] = (),
+    plugins: StrPath | Sequence[StrPath] = (),
     strict: bool = False,
     check: bool = True,
 ) -> Path:
@@ -51,10 +51,10 @@ def export(
         kv_bits=kv_bits,
         block=block,
     )
-    recipe = replace(recipe, plugins=(*recipe.plugins, *map(os.path.abspath, plugins)))
+    recipe = replace(recipe, plugins=(*recipe.plugins, *map(os.path.abspath, _paths(plugins))))
     with cache.in_use():
         path = None if output is None else Path(output)
-        job = plan_job(recipe, choose_target(soc, emulator), path, [Path(f) for f in calibration])
+        job = plan_job(recipe, choose_target(soc, emulator), path, _paths(calibration))
         with noise.logged():
             from llm.pipeline.export import build, open_model, simulate
             from llm.quality.check import measure, require_passed
@@ -65,6 +65,10 @@ def export(
     if accuracy:
         require_passed(accuracy, job.output)
     return job.output
+
+
+def _paths(given: StrPath | Sequence[StrPath]) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
 
 
 def _lengths(text: str) -> list[int]:

@@ -1,6 +1,8 @@
 """The thin commands, as a user runs them."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -84,6 +86,24 @@ def test_run_exports_and_then_generates(tiny_model, tiny_pte):
     assert len(replies[0]) == 2 and replies[0] == replies[1]
 
 
+def test_run_checks_the_runners_flags_before_it_exports(tiny_model):
+    assert llm("run", tiny_model(), "--promt", "hello", status=2).stderr.startswith("error: ")
+
+
+def test_run_leaves_context_and_ctrl_c_to_the_runner(tiny_pte, tmp_path):
+    refused = llm("run", tiny_pte(), "--context", 4, "--prompt", "hello", status=1)
+    assert "the context holds 4" in refused.stderr
+
+    flags = ["--raw", "--prompt", "hello", "--temperature", "0", "--save", tmp_path / "x.chat"]
+    command = [sys.executable, "-m", "llm.run", tiny_pte(), *flags]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        process.stdout.read(1)
+        os.killpg(process.pid, signal.SIGINT)
+        assert b"interrupted" not in process.communicate()[1]
+    assert process.returncode == 130 and (tmp_path / "x.chat").exists()
+
+
 def test_bench_measures_an_export(tiny_model, tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(tiny_text(10)))
     flags = ["--soc=SA8255", "--context=64", "--calibration-tokens=512", "--no-check", "--json"]
@@ -120,3 +140,11 @@ def test_tune_promotes_the_layer_that_matters_within_its_budget(tmp_path):
         for i in (0, 1)
     )
     assert first == 12 and loud >= 20
+
+
+def test_tune_loads_the_recipes_plugins(tiny_model, tmp_path):
+    (tmp_path / "plugin.py").write_text("import llm\nllm.register_block('mine')(llm.Block)\n")
+    recipe = tmp_path / "mine.toml"
+    recipe.write_text(f"source = '{tiny_model()}'\nblock = 'mine'\nplugins = ['plugin.py']\n")
+    llm("tune", recipe, "--bits", 6, "-o", tmp_path / "tuned.toml")
+    assert find_recipe(str(tmp_path / "tuned.toml")).plugins == (str(tmp_path / "plugin.py"),)

@@ -8,12 +8,14 @@ import tomlkit
 
 from llm import console, files
 from llm.checkpoint import open_checkpoint
+from llm.pipeline.inspection import inspect_block
 from llm.pipeline.model import Model
 from llm.pipeline.quantize import quantize
 from llm.pipeline.quantized import Quantized
 from llm.pipeline.recipe import Recipe
 from llm.pipeline.sensitivity import sensitivities
 from llm.pipeline.settings import matrix_shapes, settle
+from llm.plugins import load_plugins
 from llm.qnn.socs import Soc
 from llm.quant.budget import NOISE, allocate
 from llm.quant.scheme import EMBEDDING, HEAD, LINEARS, WEIGHT_FORMATS
@@ -33,10 +35,13 @@ def tune(
     formats = [name for name in NOISE if (lpbq and soc.lpbq) or not WEIGHT_FORMATS[name].block]
     allocate(dict.fromkeys(layers, 0), shapes, formats, bits)  # refuses a hopeless budget at once
 
-    checkpoint.fetch()
     weights = settings.weights | dict.fromkeys(layers, "int4")
     trial = replace(settings, weights=weights, calibration_tokens=_TOKENS)
     model = Model(recipe.name, checkpoint, trial, calibration)
+    _ = model.documents
+    load_plugins(settings.plugins)
+    inspect_block(model, emulator=True, strict=False)
+    checkpoint.fetch()
     sequences = [ids[:_LENGTH] for ids in model.sequences]
     costs = sensitivities(Quantized(model, quantize(model)), sequences)
     chosen = allocate({name: costs[name] / NOISE["int4"] for name in layers}, shapes, formats, bits)
