@@ -6,7 +6,6 @@ Exits with 3 if a threshold is missed.
 import argparse
 import json
 import math
-import os
 from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
@@ -139,21 +138,13 @@ def _filled(kind: type[T], args: argparse.Namespace) -> T:
     return kind(**{field.name: getattr(args, field.name) for field in fields(kind)})
 
 
-def _require_writable(report: Path) -> None:
-    if report.is_dir() or (report.exists() and report.suffix.lower() not in (".html", ".htm")):
-        raise UserError(f"{report} exists and is no .html file", "choose another name for --report")
-    report.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(report.parent, os.W_OK):
-        raise UserError(f"cannot write to {report.parent}", "choose another place for --report")
-
-
 def main() -> int:
     args = _arguments()
     manifest = read_manifest(args.model, verify=True)
     if missing := [path for path in (*args.text, *args.calibration) if not path.exists()]:
         raise UserError(f"there is no file {missing[0]}", "check the path")
     if args.report:
-        _require_writable(args.report)
+        files.require_writable(args.report, "--report", ".html", ".htm")
     with cache.in_use():
         with noise.logged():
             from llm.quality.evaluate import evaluate

@@ -9,11 +9,25 @@ from typing import Any, cast
 
 import xxhash
 
+from llm.errors import UserError
+
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("LLM_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qnn-llm"
+
+
+def require_writable(path: Path, flag: str, *suffixes: str) -> None:
+    """Before the work that `path` will hold. It may replace only a file of its own kind."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder", f"name the file: {flag} {path / 'x'}{suffixes[0]}")
+    if path.exists() and path.suffix.lower() not in suffixes:
+        raise UserError(f"{path} exists and is no {suffixes[0]} file", f"change {flag}")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise UserError(f"cannot write to {path.parent}", f"choose another place with {flag}")
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llm import cli, noise
+from llm import cli, files, noise
 from llm.errors import UserError
 from llm.pipeline import cache
 from llm.pipeline.recipe import find_recipe
@@ -25,10 +25,9 @@ def main() -> int:
     add("--checkpoint", metavar="PATH", help="other weights for the recipe")
     add("--calibration", nargs="+", type=Path, default=(), metavar="FILE", help="your own text")
     args = parser.parse_args()
-    if args.output.suffix != ".toml" or not args.output.parent.is_dir():
-        raise UserError(
-            f"cannot write a recipe to {args.output}", "name a .toml in a folder that exists"
-        )
+    if args.output.suffix != ".toml":
+        raise UserError(f"{args.output} would not be taken for a recipe", "end its name in .toml")
+    files.require_writable(args.output, "-o", ".toml")
     recipe = find_recipe(args.model).changed("the options", source=args.checkpoint)
     soc = find_soc(args.soc)
     with noise.logged():

@@ -148,9 +148,10 @@ def test_the_file_size_counts_every_copy():
 
 def test_too_little_disk_and_bad_outputs_stop_before_any_work(tiny_model, tmp_path, monkeypatch):
     (tmp_path / "notes.txt").write_text("mine")
-    for output, words in ((tmp_path, "is a folder"), (tmp_path / "notes.txt", "is no .pte")):
+    mistakes = {".": "is a folder", "notes.txt": "is no .pte", "notes.txt/x.pte": "cannot write to"}
+    for name, words in mistakes.items():
         with pytest.raises(UserError, match=words):
-            export(tiny_model(), output, soc="SA8255")
+            export(tiny_model(), tmp_path / name, soc="SA8255")
     usage = shutil.disk_usage(Path.cwd())._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(UserError, match=r"has 1\.0 kB free"):

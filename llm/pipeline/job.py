@@ -1,6 +1,5 @@
 """From what the user asked for to a checked plan, before any weight is read."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from llm import console
 from llm.checkpoint import Checkpoint, open_checkpoint
 from llm.device.choice import attached_soc
-from llm.errors import UserError
+from llm.files import require_writable
 from llm.pipeline.plan import Plan, Target, check_disk, make_plan
 from llm.pipeline.recipe import Recipe
 from llm.pipeline.settings import Settings, settle
@@ -45,7 +44,8 @@ def plan_job(
 ) -> Job:
     kind = "an emulator build, which also runs on" if target.emulator else "a device build for"
     console.say(f"target     {kind} {target.soc}")
-    output = _writable(output or Path(f"{recipe.name}.pte"))
+    output = output or Path(f"{recipe.name}.pte")
+    require_writable(output, "-o", ".pte")
     checkpoint = open_checkpoint(recipe.source)
     settings = settle(recipe, checkpoint.config, target.soc, target.shared_weights)
     console.say(
@@ -57,14 +57,3 @@ def plan_job(
     check_disk(plan, recipe.name, output, checkpoint.download_size())
     files = tuple(path.absolute() for path in calibration)
     return Job(recipe.name, checkpoint, settings, files, target, plan, output)
-
-
-def _writable(output: Path) -> Path:
-    if output.is_dir():
-        raise UserError(f"{output} is a folder", f"name the file, as in -o {output / 'model.pte'}")
-    if output.exists() and output.suffix != ".pte":
-        raise UserError(f"{output} exists and is no .pte", "choose another name with -o")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(output.parent, os.W_OK):
-        raise UserError(f"cannot write to {output.parent}", "choose another place with -o")
-    return output

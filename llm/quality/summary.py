@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from llm import console
 from llm.quality.verdict import headline
 
 Result = Mapping[str, Any]
@@ -125,9 +126,4 @@ def _quoted(text: str) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[list[str]]) -> list[str]:
-    lines = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return [
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])
-        for line in lines
-    ]
+    return [console.table(header, *rows)]
