@@ -64,7 +64,7 @@ def test_a_variant_is_its_own_reference(tiny_model, tiny_pte, monkeypatch):
             plain = self.mlp.forward
             self.mlp.forward = lambda x: plain(x) * 2
 
-    monkeypatch.setitem(variants._BLOCKS, "doubled", Doubled)
+    monkeypatch.setitem(variants.BLOCKS, "doubled", Doubled)
     reference = Reference(model_of(tiny_model(), tiny_pte(), block="doubled"))
     expected = float_model(tiny_model())
     for layer in expected.model.layers:
