@@ -41,7 +41,8 @@ def _compile(folder: Path) -> int:
     manager.Destroy()
     del wrappers
 
-    reader = sdk.binding().QnnManager(options, (folder / "context").read_bytes())
+    binary = (folder / "context").read_bytes()  # the manager keeps only a pointer to it
+    reader = sdk.binding().QnnManager(options, binary)
     if reader.InitBackend().value or reader.InitContextCache().value:
         return 1
     report = {
