@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from llm import console
 from llm.checkpoint.config import ModelConfig
@@ -131,7 +132,7 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target, shards: i
 def check_disk(plan: Plan, model: str, output: Path, download: int) -> None:
     """Work on this model that is already cached counts as done, so that a resumed export runs."""
     done = sum(count for name, _, count in listing() if name == model)
-    hub = Path(os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface")
+    hub = Path(HF_HUB_CACHE).absolute()
     needs = [
         (output.parent, plan.file_bytes, "-o"),
         (cache_folder(), max(plan.cache_bytes - done, 0), "LLM_CACHE_DIR"),

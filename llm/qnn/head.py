@@ -16,10 +16,11 @@ def fold_logits(ops: list[Op | CpuOp]) -> tuple[list[Op | CpuOp], Value]:
     product runs in pieces, each of which is folded into rows of 128 while it is still on the chip.
     """
     *before, product = ops
-    x, weight = product.inputs[:2]
-    (logits,) = product.outputs
+    assert isinstance(product, Op)
+    (x, weight), (logits,) = product.inputs, product.outputs
+    assert isinstance(weight, Filter)
     tokens, count = logits.shape[-2:]
-    if not isinstance(product, Op) or not isinstance(weight, Filter) or count % _FOLD:
+    if count % _FOLD:
         return ops, logits
     b = Builder(logits.name, None, logits.encoding)
     pieces = []

@@ -26,9 +26,10 @@ def allocate(
 
     chosen = dict.fromkeys(costs, formats[0])
     weights = sum(math.prod(shapes[layer]) for layer in costs)
-    left = bits * weights / 8 - sum(size(*choice) for choice in chosen.items())
-    if left < 0:
-        least = math.ceil(100 * (bits - 8 * left / weights)) / 100
+    smallest = sum(size(*choice) for choice in chosen.items())
+    left = bits * weights / 8 - smallest
+    if not left >= 0:  # or no number at all
+        least = math.ceil(800 * smallest / weights) / 100
         raise UserError(
             f"no choice of formats fits {bits:g} bits a weight", f"allow {least} or more"
         )
