@@ -65,7 +65,7 @@ def test_libraries_reach_the_options_and_the_manifest(
     """The package compiles nothing, so the export is watched on either side of the compiler."""
     seen = {}
 
-    def compile_heads(model, options, groups, workers, compile_all=pipeline.compile_all):
+    def compile_heads(model, options, groups, workers, _, compile_all=pipeline.compile_all):
         seen["compile"] = options
         return compile_all(model, compile_options(find_soc("SM8650"), True), groups[-1:], workers)
 

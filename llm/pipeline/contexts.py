@@ -14,6 +14,8 @@ from llm.qnn import sdk
 from llm.qnn.compiler import compile_context
 from llm.qnn.estimate import Cost
 from llm.qnn.ir import Segment
+from llm.qnn.socs import Soc
+from llm.qnn.tuning import tile_sizes
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,21 @@ class Context:
 
 
 def compile_all(
-    model: str, options: bytes, groups: Sequence[Sequence[Segment]], workers: int
+    model: str,
+    options: bytes,
+    groups: Sequence[Sequence[Segment]],
+    workers: int,
+    shared_on: Soc | None = None,
 ) -> list[Context]:
-    """A context for each group of segments."""
+    """A context for each group of segments. `shared_on` is the SoC, if graphs share weights."""
+
+    def compile_group(segments: Sequence[Segment]) -> Context:
+        tiles = tile_sizes(shared_on, segments) if shared_on else []
+        return _compile(model, options, segments, tiles, interrupted)
+
     pool, interrupted = ThreadPoolExecutor(workers), threading.Event()
     try:
-        done = pool.map(lambda segments: _compile(model, options, segments, interrupted), groups)
+        done = pool.map(compile_group, groups)
         return list(console.progress(done, "compile", len(groups)))
     except KeyboardInterrupt:
         interrupted.set()
@@ -40,9 +51,13 @@ def compile_all(
 
 
 def _compile(
-    model: str, options: bytes, segments: Sequence[Segment], interrupted: threading.Event
+    model: str,
+    options: bytes,
+    segments: Sequence[Segment],
+    tiles: list[int],
+    interrupted: threading.Event,
 ) -> Context:
-    shelf = Shelf("graphs", model, [sdk.version(), options.hex(), repr(segments)])
+    shelf = Shelf("graphs", model, [sdk.version(), options.hex(), tiles, repr(segments)])
     with shelf.locked():
         context, stored = shelf.find("context"), shelf.find("report")
         if not (context and stored):
@@ -50,7 +65,9 @@ def _compile(
             work = shelf.folder / "compiler"
             context = shelf.put(
                 "context",
-                lambda to: report.update(compile_context(options, segments, work, to, interrupted)),
+                lambda to: report.update(
+                    compile_context(options, segments, work, to, interrupted, tiles)
+                ),
             )
             stored = shelf.put("report", lambda path: path.write_text(json.dumps(report)))
     return Context(segments, context.path, **json.loads(stored.path.read_text()))

@@ -67,7 +67,8 @@ def build(
     ops = (op for group in (*groups, heads) for segment in group for op in segment.ops)
     packages = packages_for(ops, target.emulator)
     options = compile_options(target.soc, target.shared_weights, packages)
-    contexts = compile_all(model.name, options, [*groups, heads], plan.workers)
+    shared_on = target.soc if target.shared_weights else None
+    contexts = compile_all(model.name, options, [*groups, heads], plan.workers, shared_on)
 
     spill_fill = 0 if target.emulator else max(context.spill_fill for context in contexts)
     options = run_options(target.soc, target.emulator, spill_fill, packages)

@@ -26,19 +26,24 @@ def compile_context(
     folder: Path,
     context: Path,
     interrupted: threading.Event | None = None,
+    tiles: Sequence[int] = (),
 ) -> dict[str, Any]:
     """Writes one QNN context with a graph for each segment. Its log stays in `folder`.
 
     Returns the `costs` of each graph, and the `spill_fill` bytes that the context needs.
     Only the main thread sees Ctrl-C: it tells a call on another by setting `interrupted`.
+    Of `tiles`, the sizes for shared weights, it takes the first that compiles.
     """
     folder.mkdir(exist_ok=True)
     job, log = folder / "job", folder / "log"
-    job.write_bytes(pickle.dumps((options, segments)))
     try:
-        with log.open("wb") as output:
-            command = sdk.in_own_process(worker.run, str(folder))
-            status = _run(command, output, interrupted or threading.Event())
+        for tile in tiles or [0]:
+            job.write_bytes(pickle.dumps((options, segments, tile)))
+            with log.open("wb") as output:
+                command = sdk.in_own_process(worker.run, str(folder))
+                status = _run(command, output, interrupted or threading.Event())
+            if status <= 0:
+                break
         if status:
             raise _failure(segments[0].method, status, log)
         (folder / "context").replace(context)

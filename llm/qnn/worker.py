@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG = 1
 def _compile(folder: Path) -> int:
     libc = ctypes.CDLL(None)
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a killed export leaves no compiler running
-    options, segments = pickle.loads((folder / "job").read_bytes())
+    options, segments, tile = pickle.loads((folder / "job").read_bytes())
     names = [segment.method for segment in segments]
     manager = sdk.binding().QnnManager(options)
     if manager.InitBackend().value or manager.InitContext(names).value:
@@ -29,7 +29,7 @@ def _compile(folder: Path) -> int:
         libc.fflush(None)
         return (folder / "log").read_text(errors="replace")
 
-    if not tuning.widen_shared_tiles(log(), names):
+    if tile and not tuning.set_tile_size(log(), names, tile):
         print("this QNN did not take the tile size for shared weights")
     wrappers = Wrappers()
     context = manager.Compile(names, [wrappers.graph(segment) for segment in segments])

@@ -1,0 +1,50 @@
+"""What each quantization method adds: switches them on one after another, in the simulation.
+
+    python benchmarks/methods.py smollm2-135m TEXT
+
+It uses 16a8w with an 8-bit cache, where every method has something to do, and then 16a4w.
+"""
+
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from llm.checkpoint import open_checkpoint
+from llm.pipeline.export import simulate
+from llm.pipeline.model import Model
+from llm.pipeline.recipe import find_recipe
+from llm.pipeline.settings import settle
+from llm.qnn.socs import DEFAULT_SOC, find_soc
+from llm.quality.compare import compare
+from llm.quality.reference import Reference
+from llm.quality.summary import one_line
+from llm.quality.text import read_windows, window_length
+from llm.quant.methods import Methods
+
+CALIBRATION_TOKENS = 3600
+TOKENS = 1024
+
+
+def main(name: str, text: Path) -> None:
+    recipe = find_recipe(name)
+    checkpoint = open_checkpoint(recipe.source)
+    checkpoint.fetch()
+    methods = [field.name for field in fields(Methods)]
+    trials = [("16a8w", methods[:count]) for count in range(len(methods) + 1)]
+    for scheme, on in [*trials, ("16a4w", methods[:-1]), ("16a4w", methods)]:
+        trial = recipe.changed(
+            "the trial",
+            scheme=scheme,
+            kv_bits=8,
+            calibration_tokens=CALIBRATION_TOKENS,
+            methods={method: method in on for method in methods},
+        )
+        settings = settle(trial, checkpoint.config, find_soc(DEFAULT_SOC), False)
+        model = Model(recipe.name, checkpoint, settings, ())
+        windows = read_windows(model, [text], window_length(model), TOKENS)
+        figures = compare(Reference(model), simulate(model), windows)
+        print(f"{scheme}, up to {on[-1] if on else 'none'}: {one_line(figures)}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
