@@ -127,6 +127,7 @@ def test_sensitivities_add_up_to_the_kl(tiny_model):
 
 def test_tune_promotes_the_layer_that_matters_within_its_budget(tmp_path):
     model = random_model(eos_token_id=0)
+    model.model.layers[0].mlp.down_proj.weight.data /= 30  # this MLP hardly counts
     model.model.layers[1].mlp.down_proj.weight.data *= 30
     model.save_pretrained(tmp_path / "model")
     tiny_tokenizer().save_pretrained(tmp_path / "model")

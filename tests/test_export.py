@@ -77,7 +77,8 @@ def test_a_head_in_pieces_keeps_its_order(tiny_model, tmp_path):
 
 
 def test_a_device_build_stores_weights_once_and_loses_no_cycles(tiny_model, tmp_path):
-    folder = tiny_model(hidden_size=512, intermediate_size=1024, num_hidden_layers=1)
+    # Several layers: the first wide tile loads while nothing else runs, which a lone layer feels.
+    folder = tiny_model(hidden_size=512, intermediate_size=1024, num_hidden_layers=5)
     options = {
         "context": 128,
         "prefill": 32,

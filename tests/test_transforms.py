@@ -13,9 +13,9 @@ import llm
 from llm.export import export
 from llm.model.block import load_block
 from llm.model.walk import run_block
-from llm.quant import prepare
 from llm.quant.hadamard import rotate
 from llm.quant.methods import Methods
+from llm.quant.transforms.rotate_residual import Rotation
 
 NONE = {field.name: False for field in fields(Methods)}
 ODD = {"hidden_size": 72, "head_dim": 12, "attention_bias": True, "mlp_bias": True}
@@ -29,6 +29,14 @@ def test_a_rotation_is_orthogonal_and_flat(size):
     assert matrix.abs().max() <= (2 / size) ** 0.5 + 1e-6
 
 
+@pytest.mark.parametrize("sink", [torch.eye(72)[5] * -26000 + 3, torch.zeros(72)])
+def test_the_residuals_rotation_levels_a_sink(sink):
+    rotation = Rotation(sink)
+    matrix = rotation(torch.eye(72))
+    assert torch.allclose(matrix @ matrix.T, torch.eye(72), atol=1e-5)
+    assert torch.allclose(rotation(sink), torch.full([72], sink.norm() / 72**0.5), rtol=1e-4)
+
+
 @pytest.mark.parametrize("transform", [*TRANSFORMS, "all"])
 @pytest.mark.parametrize(("family", "overrides"), [("llama", ODD), ("qwen2", {}), ("qwen3", {})])
 def test_a_transform_changes_weights_and_not_logits(tiny_model, family, overrides, transform):
@@ -36,20 +44,20 @@ def test_a_transform_changes_weights_and_not_logits(tiny_model, family, override
     on = TRANSFORMS if transform == "all" else [transform]
     methods = NONE | dict.fromkeys(on, True)
     methods["fold_norms"] |= methods["rotate_residual"]
-    # Wide weights and a narrow product: scaling the MLP is then sure to pay.
-    widths = {"scheme": "16a16w", "inputs": {"16a16w": {"*.down_proj": 8}}}
+    # With a narrow product, scaling the MLP is sure to pay.
+    widths = {"scheme": "16a8w", "inputs": {"16a8w": {"*.down_proj": 8}}}
     quantized = simulation_of(folder, methods=methods, calibration_tokens=256, **widths).quantized
     model, everything = quantized.model, slice(None)
-    source = model.checkpoint, model.settings.methods
+    prepared = model.prepared
 
-    x = prepare.embedding_rows(*source, everything)[IDS]
+    x = prepared.embedding_rows(everything)[IDS]
     for layer in range(2):
         weights, cache = quantized.float_weights(layer), quantized.prefix_cache(layer)
         x, _ = run_block(model.block, model.config, weights, x, cache)
         plain = load_block(model.checkpoint.layer(layer), model.config)
         assert any(not torch.allclose(weights[name], plain[name]) for name in plain)
-    x = torch.rms_norm(x, x.shape[1:], prepare.head_gain(*source), model.config.norm_eps)
-    logits = x @ prepare.head_rows(*source, everything).T
+    x = torch.rms_norm(x, x.shape[1:], prepared.head_gain(), model.config.norm_eps)
+    logits = x @ prepared.head_rows(everything).T
     assert sqnr(float_logits(folder, START_OF_TURN), logits.numpy()) > 80
 
 

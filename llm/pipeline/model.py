@@ -111,6 +111,10 @@ class Model:
         tokenizer, length = self.checkpoint.tokenizer(), self._room(context)
         return corpus.sequences(self.documents, tokenizer, self.prefix_id, length, budget)
 
+    @functools.cached_property
+    def prepared(self) -> prepare.Prepared:
+        return prepare.Prepared(self.checkpoint, self.settings.methods, self.block, self.prefix_id)
+
     def level(self, layer: int, weights: dict[str, Tensor], channels: Channels) -> None:
         widths = self.settings.formats(layer), self.settings.input_bits(layer)
         prepare.level(weights, channels, self.config, self.settings.methods, *widths)

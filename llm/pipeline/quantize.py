@@ -17,7 +17,6 @@ from llm.model.walk import empty_cache, run_block
 from llm.pipeline.cache import Entry, Shelf
 from llm.pipeline.model import Model
 from llm.pipeline.sweep import Part, Tensors, save, sweep
-from llm.quant import prepare
 from llm.quant.gptq import Hessians, Rounder
 from llm.quant.rounding import prefixed, round_block, round_matrix
 from llm.quant.scheme import EMBEDDING, HEAD
@@ -57,7 +56,7 @@ def _embedding(model: Model, ids: Tensor, _: Tensors, path: Path) -> Tensors:
     x = torch.empty(len(ids), model.config.hidden)
 
     def round_rows(rows: slice) -> Tensors:
-        table = prepare.embedding_rows(model.checkpoint, model.settings.methods, rows)
+        table = model.prepared.embedding_rows(rows)
         here = (ids >= rows.start) & (ids < rows.stop)
         x[here] = table[ids[here] - rows.start]
         return round_matrix(table, model.settings.format(EMBEDDING))
@@ -68,7 +67,7 @@ def _embedding(model: Model, ids: Tensor, _: Tensors, path: Path) -> Tensors:
 
 def _block(model: Model, layer: int, lengths: list[int], state: Tensors, path: Path) -> Tensors:
     config, methods, graph = model.config, model.settings.methods, model.block
-    weights = prepare.block_weights(model.checkpoint, methods, layer)
+    weights = model.prepared.block_weights(layer)
     sequences = state["x"].split(lengths)
 
     channels = Channels()
@@ -92,7 +91,7 @@ def _block(model: Model, layer: int, lengths: list[int], state: Tensors, path: P
 
 def _head(model: Model, state: Tensors, path: Path) -> Tensors:
     methods = model.settings.methods
-    gain = prepare.head_gain(model.checkpoint, methods)
+    gain = model.prepared.head_gain()
     normed = {
         n: torch.rms_norm(x, gain.shape, gain, model.config.norm_eps) for n, x in state.items()
     }
@@ -104,7 +103,7 @@ def _head(model: Model, state: Tensors, path: Path) -> Tensors:
     logits = torch.empty(model.config.vocab)
 
     def round_rows(rows: slice) -> Tensors:
-        weight = prepare.head_rows(model.checkpoint, methods, rows)
+        weight = model.prepared.head_rows(rows)
         logits[rows] = weight @ normed["prefix"][0]
         return round_matrix(weight, model.settings.format(HEAD), rounder)
 

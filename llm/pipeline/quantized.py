@@ -11,7 +11,6 @@ from llm.model.walk import KeysValues, Visit, Walk
 from llm.pipeline.cache import Entry
 from llm.pipeline.model import Model
 from llm.pipeline.sweep import load
-from llm.quant import prepare
 from llm.quant.rounding import restore, within
 from llm.quant.scheme import HEAD
 from llm.quant.transforms.channels import Channels
@@ -33,7 +32,7 @@ class Quantized:
     def float_weights(self, layer: int) -> dict[str, Tensor]:
         """The same block, transformed but not rounded."""
         model = self.model
-        weights = prepare.block_weights(model.checkpoint, model.settings.methods, layer)
+        weights = model.prepared.block_weights(layer)
         model.level(layer, weights, Channels(within("channels", load(self.entries[1 + layer]))))
         return weights
 

@@ -21,7 +21,6 @@ from llm.pipeline.sweep import load
 from llm.quality.metrics import decibels
 from llm.quality.reference import look_up
 from llm.quality.text import Window, share_out
-from llm.quant import prepare
 from llm.quant.encoding import SIGNED_UNIT, Encoding
 from llm.quant.ranges import Encodings
 from llm.quant.rounding import within
@@ -55,7 +54,7 @@ def tensor_errors(simulation: Simulation, windows: Sequence[Window]) -> list[Ten
     quantized, model = simulation.quantized, simulation.quantized.model
     sequences = [torch.tensor(list(window.ids)) for window in share_out(windows, _TOKENS)]
     ids, lengths = torch.cat(sequences), [len(sequence) for sequence in sequences]
-    read = functools.partial(prepare.embedding_rows, model.checkpoint, model.settings.methods)
+    read = model.prepared.embedding_rows
     ideal, real = look_up(read, ids), quantized.embed(ids)
 
     probe = _Probe(None, model.head, {})
@@ -102,14 +101,13 @@ def _block(
 
 def _head(simulation: Simulation, ideal: Tensor, real: Tensor) -> list[TensorError]:
     quantized, model = simulation.quantized, simulation.quantized.model
-    checkpoint, methods = model.checkpoint, model.settings.methods
     measured = [simulation.encodings[-2][model.block.outputs[0].name]]
     probe = _Probe(None, model.head, simulation.encodings[-1], measured)
-    gain = {"norm.weight": prepare.head_gain(checkpoint, methods)}
+    gain = {"norm.weight": model.prepared.head_gain()}
     table = within(HEAD, load(quantized.entries[-1]))
     real_parts = quantized.logit_parts(real, probe.see_real)
     for rows in model.vocabulary_parts():
-        weight = prepare.head_rows(checkpoint, methods, rows)
+        weight = model.prepared.head_rows(rows)
         stored = {name: t[rows] for name, t in table.items()}
         probe.add_matrix(HEAD, weight, stored, model.settings.format(HEAD))
         probe.rounded_weights = {f"{HEAD}.weight": dequantize(**stored)}

@@ -1,47 +1,67 @@
 """Applies the transforms that a recipe asks for, in their order."""
 
+import functools
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from llm.checkpoint import Checkpoint
 from llm.checkpoint.config import ModelConfig
 from llm.model.block import load_block
-from llm.quant.hadamard import rotate
+from llm.model.graph import Graph
+from llm.model.walk import empty_cache, run_block
 from llm.quant.methods import Methods
 from llm.quant.scheme import WeightFormat
 from llm.quant.transforms.channels import Channels
 from llm.quant.transforms.fold_norms import fold_norms
-from llm.quant.transforms.rotate_residual import rotate_residual
+from llm.quant.transforms.rotate_residual import Rotation, rotate_residual
 from llm.quant.transforms.rotate_values import rotate_values
 from llm.quant.transforms.scale_keys import scale_keys
 from llm.quant.transforms.scale_mlp import scale_mlp
 from llm.quant.transforms.scale_values import scale_values
 
 
-def embedding_rows(checkpoint: Checkpoint, methods: Methods, rows: slice) -> Tensor:
-    table = checkpoint.embedding(rows)
-    return rotate(table) if methods.rotate_residual else table
+@dataclass(frozen=True)
+class Prepared:
+    """A checkpoint's weights after the transforms that need no calibration text."""
 
+    checkpoint: Checkpoint
+    methods: Methods
+    block: Graph
+    prefix_id: int
 
-def head_gain(checkpoint: Checkpoint, methods: Methods) -> Tensor:
-    gain = checkpoint.final_norm()
-    return gain.new_ones(gain.shape) if methods.fold_norms else gain
+    @functools.cached_property
+    def _rotation(self) -> Rotation:
+        """The prefix, where it is largest, shows which way the model's attention sinks point."""
+        config = self.checkpoint.config
+        x = sink = self.checkpoint.embedding(slice(self.prefix_id, self.prefix_id + 1))
+        for layer in range(config.layers - 1):  # the last one turns to the logits
+            weights = load_block(self.checkpoint.layer(layer), config)
+            x, _ = run_block(self.block, config, weights, x, empty_cache(config))
+            sink = max(sink, x, key=lambda vector: vector.norm().item())
+        return Rotation(sink[0])
 
+    def embedding_rows(self, rows: slice) -> Tensor:
+        table = self.checkpoint.embedding(rows)
+        return self._rotation(table) if self.methods.rotate_residual else table
 
-def head_rows(checkpoint: Checkpoint, methods: Methods, rows: slice) -> Tensor:
-    weight = checkpoint.head(rows)
-    if methods.fold_norms:
-        weight = weight * checkpoint.final_norm()
-    return rotate(weight) if methods.rotate_residual else weight
+    def head_gain(self) -> Tensor:
+        gain = self.checkpoint.final_norm()
+        return gain.new_ones(gain.shape) if self.methods.fold_norms else gain
 
+    def head_rows(self, rows: slice) -> Tensor:
+        weight = self.checkpoint.head(rows)
+        if self.methods.fold_norms:
+            weight = weight * self.checkpoint.final_norm()
+        return self._rotation(weight) if self.methods.rotate_residual else weight
 
-def block_weights(checkpoint: Checkpoint, methods: Methods, layer: int) -> dict[str, Tensor]:
-    """After the transforms that need no calibration."""
-    weights = load_block(checkpoint.layer(layer), checkpoint.config)
-    if methods.fold_norms:
-        fold_norms(weights)
-    if methods.rotate_residual:
-        rotate_residual(weights)
-    return weights
+    def block_weights(self, layer: int) -> dict[str, Tensor]:
+        weights = load_block(self.checkpoint.layer(layer), self.checkpoint.config)
+        if self.methods.fold_norms:
+            fold_norms(weights)
+        if self.methods.rotate_residual:
+            rotate_residual(weights, self._rotation)
+        return weights
 
 
 def level(

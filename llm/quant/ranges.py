@@ -21,9 +21,9 @@ MOVES = frozenset(
 _FIXED_BY_OP = {"softmax": UNIT, "masked_softmax": UNIT, "sigmoid": UNIT, "tanh": SIGNED_UNIT}
 _FIXED_BY_INPUT = {"cos": SIGNED_UNIT, "sin": SIGNED_UNIT}
 
-# For text unlike the corpus, a 16-bit range reaches well beyond what 999 rows in 1,000 need, and a
-# little beyond the largest, which may already be a hundred times that.
-_HEADROOM, _PEAK_HEADROOM = 2.0, 1.15
+# For text unlike the corpus, a 16-bit range reaches well beyond what 199 rows in 200 need, the more
+# so the heavier their tail, and a little beyond the largest, which may be a hundred times that.
+_HEADROOM, _PEAK_HEADROOM = (1.5, 3.0), 1.1
 # In an 8-bit range, clipping counts for more than rounding: it hits single tokens hard.
 _CLIP_PENALTY = 4.0
 _CLOSED_GATE = -10.0  # below this, x * sigmoid(x) is zero whatever x is
@@ -114,7 +114,7 @@ class Observer:
         low, high = lows.min().item(), highs.max().item()
         bits, symmetric = self._bits[root], root in self._symmetric
         if bits == 16:
-            return Encoding.covering(-_reach(-lows), _reach(highs), bits, symmetric)
+            return _roomy(lows, highs, symmetric)
 
         def noise(e: Encoding) -> float:
             clipped = (e.low - lows).relu().square() + (highs - e.high).relu().square()
@@ -142,9 +142,12 @@ def mask_encoding(graph: Graph, layers: list[Encodings]) -> Encoding:
     return Encoding.covering(-max(e.high - e.low for e in ranges), 0, 16)
 
 
-def _reach(peaks: Tensor) -> float:
-    top = peaks.topk(len(peaks) // 1000 + 1).values
-    return max(top[-1].item() * _HEADROOM, top[0].item() * _PEAK_HEADROOM)
+def _roomy(lows: Tensor, highs: Tensor, symmetric: bool) -> Encoding:
+    sizes = torch.maximum(-lows, highs)
+    bulk = sizes.topk(len(sizes) // 200 + 1).values[-1]
+    room = (bulk * (bulk / sizes.median().clamp(min=1e-20)).clamp(*_HEADROOM)).item()
+    low, high = lows.min().item() * _PEAK_HEADROOM, highs.max().item() * _PEAK_HEADROOM
+    return Encoding.covering(min(low, -room), max(high, room), 16, symmetric)
 
 
 def _is_float(value: Any) -> bool:

@@ -16,17 +16,22 @@ class Channels(dict[str, Tensor]):
         if node.op in ("linear", "linear_input", "rms_norm"):
             rows = x.flatten(0, -2)
             squares = rows.square()
-            seen = self.get(node.name, torch.zeros(3, rows.shape[1]))
             weights = token_weights(squares.sum(1).sqrt()).square()
-            peaks = torch.maximum(seen[0], squares.amax(0).sqrt())
-            self[node.name] = torch.stack([peaks, seen[1] + weights @ squares, seen[2] + len(rows)])
+            seen = self.get(node.name, torch.zeros(4, rows.shape[1]))
+            reach = torch.maximum(seen[:2], torch.stack([rows.amax(0), -rows.amin(0)]))
+            sums = torch.stack([seen[2] + weights @ squares, seen[3] + len(rows)])
+            self[node.name] = torch.cat([reach, sums])
         return x
 
+    def reach(self, name: str) -> Tensor:
+        """How far each channel goes above zero, and how far below."""
+        return self[name][:2]
+
     def peaks(self, name: str) -> Tensor:
-        return self[name][0]
+        return self.reach(name).amax(0)
 
     def rms(self, name: str) -> Tensor:
-        return (self[name][1] / self[name][2]).sqrt()
+        return (self[name][2] / self[name][3]).sqrt()
 
 
 def levelling(sizes: Tensor, strength: float) -> Tensor:

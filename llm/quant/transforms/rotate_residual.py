@@ -4,6 +4,7 @@ A norm without gains commutes with a rotation, so `fold_norms` must come first. 
 the head's rows take the same rotation.
 """
 
+import torch
 from torch import Tensor
 
 from llm.quant.hadamard import rotate
@@ -12,10 +13,27 @@ from llm.quant.transforms.fold_norms import READERS
 WRITERS = ("self_attn.o_proj", "mlp.down_proj")
 
 
-def rotate_residual(weights: dict[str, Tensor]) -> None:
+class Rotation:
+    """A Hadamard rotation, and then a reflection that makes all channels of `sink` equal.
+
+    Attention sinks set the stream's range, and all point the same way. Equal channels are the
+    smallest that such a vector can have, and need one sign only: the range shrinks to a third.
+    """
+
+    def __init__(self, sink: Tensor) -> None:
+        unit = torch.nn.functional.normalize
+        self._normal = unit(unit(rotate(sink), dim=0) - len(sink) ** -0.5, dim=0, eps=1e-30)
+
+    def __call__(self, x: Tensor, dim: int = -1) -> Tensor:
+        y = rotate(x.movedim(dim, -1))
+        y -= 2 * (y @ self._normal)[..., None] * self._normal
+        return y.movedim(-1, dim).contiguous()
+
+
+def rotate_residual(weights: dict[str, Tensor], rotation: Rotation) -> None:
     for name, weight in weights.items():
         layer, kind = name.rsplit(".", 1)
         if layer in WRITERS:
-            weights[name] = rotate(weight, dim=0)
+            weights[name] = rotation(weight, dim=0)
         elif kind == "weight" and any(layer in readers for readers in READERS.values()):
-            weights[name] = rotate(weight)
+            weights[name] = rotation(weight)

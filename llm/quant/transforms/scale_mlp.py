@@ -2,7 +2,8 @@
 `down_proj`. That product is the widest tensor of a block.
 
 What the product gains, `down_proj` loses, and the right balance depends on the width of both. So
-several sets of factors are tried, and the one with the least expected noise is kept.
+several sets of factors are tried, and the one with the least expected noise is kept. Channels
+that peak below zero are negated, so that the range is wide on one side only.
 """
 
 import torch
@@ -13,6 +14,9 @@ from llm.quant.transforms.channels import Channels, levelling, scale_outputs
 from llm.quant.weights import choose_grid
 
 _PRODUCT = "mlp.down_proj.input"
+# Activations get headroom, GPTQ removes part of the weights' noise, and only the former's noise
+# parts HTP from the simulation. So their steps count as this much larger.
+_CAUTION = 4
 _ROWS = 128  # of down_proj: enough to judge by
 
 
@@ -24,17 +28,18 @@ def scale_mlp(
     sample = down[:: max(1, len(down) // _ROWS)]
     columns = down.square().mean(0).sqrt().clamp(min=1e-12)
     peaks, rms, up = channels.peaks(_PRODUCT), channels.rms(_PRODUCT), "mlp.up_proj"
+    reach = channels.reach(_PRODUCT)
     gates = rms / channels.rms(up).clamp(min=1e-12)
 
     def noise(divisors: Tensor) -> float:
         """In an output of `down_proj`: from its weights, from the product, and from `up_proj`."""
         steps = choose_grid(sample * divisors, format).steps().square().mean(0)
         total = steps @ (rms / divisors).square().reshape(len(steps), -1).sum(1)
-        for sizes, gains, width in (
-            (peaks, columns, bits["mlp.down_proj"]),
-            (channels.peaks(up), columns * gates, bits[up]),
+        for ends, gains, width in (
+            (reach.sort(0).values, columns, bits["mlp.down_proj"]),
+            (channels.peaks(up).expand(2, -1), columns * gates, bits[up]),
         ):
-            step = 2 * (sizes / divisors).max() / 2**width
+            step = _CAUTION * (ends / divisors).amax(1).sum() / 2**width
             total += (step * gains * divisors).square().sum()
         return total.item()
 
@@ -45,6 +50,6 @@ def scale_mlp(
         for base in bases
         for halvings in range(9)
     ]
-    divisors = min(candidates, key=noise)
+    divisors = min(candidates, key=noise) * torch.where(reach[0] < reach[1], -1, 1)
     scale_outputs(weights, up, 1 / divisors)
     weights["mlp.down_proj.weight"] = down * divisors
