@@ -22,7 +22,7 @@ from llm.quality.text import read_windows, window_length
 from llm.quant.methods import Methods
 
 CALIBRATION_TOKENS = 3600
-TOKENS = 1024
+TOKENS = 512
 
 
 def main(name: str, text: Path) -> None:

@@ -136,11 +136,9 @@ def test_tune_promotes_the_layer_that_matters_within_its_budget(tmp_path):
     config = open_checkpoint(recipe.source).config
     settings = settle(recipe, config, target.soc, False)
     assert 5.8 < make_plan(config, settings, target, None).block_bits <= 6
-    first, loud = (
-        sum(settings.format(f"layers.{i}.mlp.{name}_proj").bits for name in ("gate", "up", "down"))
-        for i in (0, 1)
-    )
-    assert first == 12 and loud >= 20
+    for name in ("gate", "up", "down"):
+        quiet, loud = (settings.format(f"layers.{i}.mlp.{name}_proj") for i in (0, 1))
+        assert quiet.bits == 4 and quiet.size(64, 128) < loud.size(64, 128)
 
 
 def test_tune_loads_the_recipes_plugins(tiny_model, tmp_path):

@@ -42,7 +42,7 @@ def test_both_graphs_follow_transformers_and_the_simulation(
 ):
     pte = tiny_pte(family, scheme, **options)
     simulation = reopened(pte)
-    for step, ids in ((32, IDS[:70]), (1, IDS[:8])):
+    for step, ids in ((32, IDS[:70]), (1, IDS[:32])):
         expected = float_logits(tiny_model(family), START_OF_TURN, ids)
         simulated, logits = simulated_logits(simulation, ids), htp_logits(pte, tmp_path, ids, step)
         assert sqnr(expected, logits) > floor

@@ -33,8 +33,9 @@ _CONFIG = _Config(_CUSTOM, ctypes.pointer(_OPTION))
 def tile_sizes(soc: Soc, segments: Sequence[Segment]) -> list[int]:
     """How many output channels a tile of shared weights should have, in the order to try them.
 
-    QNN's 64 cost decoding 15% to 60% more cycles than 256, and narrow layers gain another 5% up to
-    1,024. A tile that takes much more than a fifth of the VTCM may not compile.
+    QNN's 64 cost decoding 15% to 60% more cycles than 256, and narrow layers gain another 3% at 512.
+    Beyond that, prefill loses more than decoding gains. A tile that takes much more than a fifth of
+    the VTCM may not compile.
     """
     widest = max(
         (
@@ -45,8 +46,7 @@ def tile_sizes(soc: Soc, segments: Sequence[Segment]) -> list[int]:
         ),
         default=1,
     )
-    wide = [size for size in (1024, 512) if size * widest <= soc.vtcm_mb * 2**20 / 5]
-    return [*wide[:1], 256, 64]
+    return [512, 256, 64] if 512 * widest <= soc.vtcm_mb * 2**20 / 5 else [256, 64]
 
 
 def set_tile_size(log: str, graphs: Sequence[str], channels: int) -> bool:
