@@ -33,7 +33,7 @@ _CONFIG = _Config(_CUSTOM, ctypes.pointer(_OPTION))
 def tile_sizes(soc: Soc, segments: Sequence[Segment]) -> list[int]:
     """How many output channels a tile of shared weights should have, in the order to try them.
 
-    QNN's 64 cost decoding 15% to 60% more cycles than 256, and narrow layers gain another 3% at 512.
+    QNN's 64 cost decoding 15% to 60% more cycles than 256, and narrow layers gain 3% more at 512.
     Beyond that, prefill loses more than decoding gains. A tile that takes much more than a fifth of
     the VTCM may not compile.
     """
