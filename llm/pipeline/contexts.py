@@ -1,5 +1,6 @@
 """The fourth stage: compiles each HTP segment, in all its shapes, to a QNN context."""
 
+import ctypes
 import json
 import threading
 from collections.abc import Sequence
@@ -39,6 +40,8 @@ def compile_all(
         tiles = tile_sizes(shared_on, segments) if shared_on else []
         return _compile(model, options, segments, tiles, interrupted)
 
+    # What the earlier stages freed is still this process's, gigabytes that the compiler will need.
+    ctypes.CDLL(None).malloc_trim(0)
     pool, interrupted = ThreadPoolExecutor(workers), threading.Event()
     try:
         done = pool.map(compile_group, groups)
