@@ -1,10 +1,14 @@
 import functools
 import os
+import signal
 
 import pytest
 from tiny import tiny_checkpoint
 
 from llm.export import export
+
+# A background job inherits an ignored SIGINT, and would hand it on to the commands under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -61,15 +61,7 @@ def empty(expected, tmp_path, monkeypatch):
 
 def start(folder, output):
     command = [sys.executable, "-m", "llm.export", folder, "-o", output, *FLAGS]
-    return subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # background jobs ignore it
-    )
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def stages(empty):

@@ -26,7 +26,7 @@ CASES = [
     ("qwen3", "16a16w", {}, 50),
     ("qwen3", "16a4w", {}, 10),
     ("qwen2", "8a8w", {}, 22),
-    ("llama", "16a4w", {"soc": "SA8295"}, 8),
+    ("llama", "16a4w", {"soc": "SA8295", "calibration_tokens": None}, 8),
 ]
 
 

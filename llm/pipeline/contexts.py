@@ -15,8 +15,6 @@ from llm.qnn import sdk
 from llm.qnn.compiler import compile_context
 from llm.qnn.estimate import Cost
 from llm.qnn.ir import Segment
-from llm.qnn.socs import Soc
-from llm.qnn.tuning import tile_sizes
 
 
 @dataclass(frozen=True)
@@ -32,12 +30,11 @@ def compile_all(
     options: bytes,
     groups: Sequence[Sequence[Segment]],
     workers: int,
-    shared_on: Soc | None = None,
+    tiles: Sequence[int] = (),
 ) -> list[Context]:
-    """A context for each group of segments. `shared_on` is the SoC, if graphs share weights."""
+    """A context for each group of segments. `tiles` are the sizes to try for shared weights."""
 
     def compile_group(segments: Sequence[Segment]) -> Context:
-        tiles = tile_sizes(shared_on, segments) if shared_on else []
         return _compile(model, options, segments, tiles, interrupted)
 
     # What the earlier stages freed is still this process's, gigabytes that the compiler will need.
@@ -57,7 +54,7 @@ def _compile(
     model: str,
     options: bytes,
     segments: Sequence[Segment],
-    tiles: list[int],
+    tiles: Sequence[int],
     interrupted: threading.Event,
 ) -> Context:
     shelf = Shelf("graphs", model, [sdk.version(), options.hex(), tiles, repr(segments)])

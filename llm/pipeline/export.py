@@ -21,6 +21,7 @@ from llm.plugins import load_plugins
 from llm.qnn import sdk
 from llm.qnn.options import compile_options, run_options
 from llm.qnn.packages import OpPackage, packages_for
+from llm.qnn.tuning import SHARED_TILES
 
 
 def open_model(job: Job, strict: bool = False) -> Model:
@@ -67,8 +68,8 @@ def build(
     ops = (op for group in (*groups, heads) for segment in group for op in segment.ops)
     packages = packages_for(ops, target.emulator)
     options = compile_options(target.soc, target.shared_weights, packages)
-    shared_on = target.soc if target.shared_weights else None
-    contexts = compile_all(model.name, options, [*groups, heads], plan.workers, shared_on)
+    tiles = SHARED_TILES if target.shared_weights else ()
+    contexts = compile_all(model.name, options, [*groups, heads], plan.workers, tiles)
 
     spill_fill = 0 if target.emulator else max(context.spill_fill for context in contexts)
     options = run_options(target.soc, target.emulator, spill_fill, packages)

@@ -5,8 +5,6 @@ import re
 from collections.abc import Sequence
 
 from llm.qnn import sdk
-from llm.qnn.ir import Filter, Segment, Value
-from llm.qnn.socs import Soc
 
 _GRAPH_SET_CONFIG, _GRAPH_RETRIEVE = 17, 20  # places in QnnInterface_t
 _CUSTOM, _FINALIZE_CONFIG, _INT_32 = 0, 7, 0x32
@@ -29,24 +27,10 @@ class _Config(ctypes.Structure):  # QnnGraph_Config_t
 _OPTION = _Option(_FINALIZE_CONFIG, b"weight_sharing_channel_tile_size", _INT_32, 0)
 _CONFIG = _Config(_CUSTOM, ctypes.pointer(_OPTION))
 
-
-def tile_sizes(soc: Soc, segments: Sequence[Segment]) -> list[int]:
-    """How many output channels a tile of shared weights should have, in the order to try them.
-
-    QNN's 64 cost decoding 15% to 60% more cycles than 256, and narrow layers gain 3% more at 512.
-    Beyond that, prefill loses more than decoding gains. A tile that takes much more than a fifth of
-    the VTCM may not compile.
-    """
-    widest = max(
-        (
-            op.inputs[0].shape[-1] * max(weight.bits // 8, 1)
-            for op in segments[0].ops
-            for weight in op.inputs
-            if isinstance(weight, Filter) and isinstance(op.inputs[0], Value)
-        ),
-        default=1,
-    )
-    return [512, 256, 64] if 512 * widest <= soc.vtcm_mb * 2**20 / 5 else [256, 64]
+# Output channels in a tile of shared weights, in the order to try them. QNN's own 64 cost decoding
+# 15% to 60% more cycles. With 256, graphs are tiled as if they shared nothing, which is what the
+# emulator checks. Wider tiles decode up to 5% faster, but slow prefill or fail on wide layers.
+SHARED_TILES = (256, 64)
 
 
 def set_tile_size(log: str, graphs: Sequence[str], channels: int) -> bool:
