@@ -81,7 +81,8 @@ def test_estimates_that_cannot_be_read_are_said_to_be_missing(tiny_pte):
 def test_run_exports_and_then_generates(tiny_model, tiny_pte):
     flags = ["--prompt", "hello", "--max-tokens", 2, "--temperature", 0, "--json"]
     exported = llm("run", tiny_model(), "--context", 64, "--no-check", *flags)
-    ready = llm("run", tiny_pte(), *flags)
+    same = tiny_pte(soc="SM8650", context=64, prefill=None, calibration_tokens=None)
+    ready = llm("run", same, *flags)
     replies = [json.loads(done.stdout)["output_ids"] for done in (exported, ready)]
     assert len(replies[0]) == 2 and replies[0] == replies[1]
 
