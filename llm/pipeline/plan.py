@@ -28,6 +28,7 @@ _PYTHON = 0.9e9  # with torch, transformers and ExecuTorch
 _COMPILER = 0.3e9
 _COMPILER_PER_WEIGHT = 5.0  # bytes, and for each graph of a context this many more:
 _COMPILER_PER_GRAPH = 2.5
+_COMPILER_PER_SCORE = 10.0  # of attention, in the prefill graphs
 _COMPILER_PER_HEAD = 10.0
 
 
@@ -79,8 +80,11 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target, shards: i
     copies, head_copies = (1, 1) if target.shared_weights else (graphs, kinds)
 
     def compiler_bytes(shards: int) -> float:
-        count = weights * math.ceil(config.layers / shards) / config.layers
-        return _COMPILER + count * (_COMPILER_PER_WEIGHT + graphs * _COMPILER_PER_GRAPH)
+        for_weights = (
+            weights / config.layers * (_COMPILER_PER_WEIGHT + graphs * _COMPILER_PER_GRAPH)
+        )
+        for_scores = config.heads * settings.prefill * sum(settings.context) * _COMPILER_PER_SCORE
+        return _COMPILER + math.ceil(config.layers / shards) * (for_weights + for_scores)
 
     def largest_graph(count: int) -> float:
         return max(sum(layers[i] + layer_cache for i in s) for s in _split(config.layers, count))
