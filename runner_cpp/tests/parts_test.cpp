@@ -31,6 +31,18 @@ TEST(json_reads_what_python_writes) {
         R"({"k":[1,18446744073709551615,-0.5,null,true,"a",null]})");
 }
 
+TEST(json_is_changed_and_written_back) {
+  Json json = Json::parse(R"({"a": 1, "b": null, "a": [1.0, 1e2, -7]})", Code::kInvalidArgument);
+  CHECK(json.member("b") && !json.member("c"));
+  CHECK(!json["a"].array()[1].is_integer() && json["a"].array()[2].is_integer());
+  CHECK_FAILS(kInvalidArgument, "'a' is not a string", json["a"].string());
+  json.set("c", "\b\x1f/");
+  json.set("b", true);
+  CHECK(json.text() == R"({"a":[1.0,1e2,-7],"b":true,"c":"\b\u001f/"})");
+  json.erase("a");
+  CHECK(json.members().size() == 2 && json["b"].boolean());
+}
+
 TEST(json_is_strict) {
   for (const char* text :
        {"", "[1,]", "{\"a\":1,}", "01", "1.", "+1", "NaN", "1e999", "\"a", "\"\n\"", "\"\\x\"",

@@ -1,17 +1,38 @@
 #include "base/json.h"
 
-#include <cmath>
-#include <cstdio>
 #include <locale>
+#include <map>
 #include <sstream>
-
-#include "base/error.h"
 
 namespace qnn_llama {
 
+namespace {
+
+// Every element of an array gets a copy of its key, so that copy is kept short.
+constexpr size_t kInheritedKey = 32;
+
+// The characters with a short escape, and the letters of those.
+constexpr std::string_view kEscaped = "\"\\\b\f\n\r\t/", kEscapes = "\"\\bfnrt/";
+
+void write_string(std::string_view text, std::string& out) {
+  out += '"';
+  for (const char c : text) {
+    if (static_cast<unsigned char>(c) >= 0x20 && c != '"' && c != '\\') {
+      out += c;
+    } else if (const size_t i = kEscaped.find(c); i != std::string_view::npos) {
+      out += {'\\', kEscapes[i]};
+    } else {
+      out += {'\\', 'u', '0', '0', "01"[c >> 4], "0123456789abcdef"[c & 15]};
+    }
+  }
+  out += '"';
+}
+
+}  // namespace
+
 class Json::Parser {
  public:
-  explicit Parser(std::string_view text) : text_(text) {}
+  Parser(std::string_view text, Code code) : text_(text), code_(code) {}
 
   Json document() {
     Json root = value("", 0);
@@ -21,11 +42,8 @@ class Json::Parser {
   }
 
  private:
-  // Every element of an array gets a copy of its key, so that copy is kept short.
-  static constexpr size_t kInheritedKey = 32;
-
   [[noreturn]] void fail(const char* what) const {
-    throw Error(Code::kBadFile, cat("invalid JSON at byte ", at_, ": ", what));
+    throw Error(code_, cat("invalid JSON at byte ", at_, ": ", what));
   }
 
   char peek() const { return at_ < text_.size() ? text_[at_] : '\0'; }
@@ -48,6 +66,7 @@ class Json::Parser {
   Json value(std::string key, int depth) {
     if (depth > kMaxDepth) fail("nested too deeply");
     Json out;
+    out.code_ = code_;
     out.key_ = std::move(key);
     if (take_mark("{")) {
       object(out, depth);
@@ -63,7 +82,9 @@ class Json::Parser {
       out.type_ = Type::kBool;
     } else if (!take("null")) {
       out.type_ = Type::kNumber;
+      const size_t start = at_;
       out.number_ = number();
+      out.string_ = text_.substr(start, at_ - start);
     }
     return out;
   }
@@ -71,11 +92,14 @@ class Json::Parser {
   void object(Json& out, int depth) {
     out.type_ = Type::kObject;
     if (take_mark("}")) return;
+    std::map<std::string, size_t> places;
     do {
       if (!take_mark("\"")) fail("expected a key");
       std::string key = string();
       if (!take_mark(":")) fail("expected ':'");
-      out.children_.push_back(value(std::move(key), depth + 1));
+      const auto [place, is_new] = places.emplace(key, out.children_.size());
+      if (is_new) out.children_.emplace_back();
+      out.children_[place->second] = value(std::move(key), depth + 1);
     } while (take_mark(","));
     if (!take("}")) fail("expected ',' or '}'");
   }
@@ -120,9 +144,9 @@ class Json::Parser {
       if (take("\\u")) {
         append_utf8(code_point(), out);
       } else if (take("\\")) {
-        const size_t escape = std::string_view("\"\\/bfnrt").find(peek());
+        const size_t escape = kEscapes.find(peek());
         if (escape == std::string_view::npos) fail("an unknown escape");
-        out += "\"\\/\b\f\n\r\t"[escape];
+        out += kEscaped[escape];
         ++at_;
       } else {
         out += text_[at_++];
@@ -157,13 +181,28 @@ class Json::Parser {
   }
 
   std::string_view text_;
+  Code code_;
   size_t at_ = 0;
 };
 
-Json Json::parse(std::string_view text) { return Parser(text).document(); }
+Json Json::parse(std::string_view text, Code code) { return Parser(text, code).document(); }
+
+Json Json::object(Members members) {
+  Json result;
+  result.type_ = Type::kObject;
+  for (auto& [key, value] : members) result.set(std::move(key), std::move(value));
+  return result;
+}
+
+Json Json::array(std::vector<Json> items) {
+  Json result;
+  result.type_ = Type::kArray;
+  for (Json& item : items) result.push_back(std::move(item));
+  return result;
+}
 
 void Json::expect(Type type, const char* name) const {
-  if (type_ != type) throw Error(Code::kBadFile, cat("'", key_, "' is not ", name));
+  if (type_ != type) throw Error(code_, cat("'", key_, "' is not ", name));
 }
 
 bool Json::boolean() const {
@@ -180,7 +219,7 @@ int64_t Json::integer(int64_t min, int64_t max) const {
   const double value = number();
   const bool exact = std::fabs(value) <= 0x1p53 && value == std::floor(value);
   if (!exact || static_cast<int64_t>(value) < min || static_cast<int64_t>(value) > max) {
-    throw Error(Code::kBadFile,
+    throw Error(code_,
                 cat("'", key_, "' is ", value, ", not a whole number from ", min, " to ", max));
   }
   return static_cast<int64_t>(value);
@@ -202,17 +241,60 @@ const std::vector<Json>& Json::members() const {
 }
 
 const Json& Json::operator[](std::string_view key) const {
-  for (const Json& member : members()) {
-    if (member.key_ == key) return member;
-  }
-  throw Error(Code::kBadFile, cat("'", key_, key_.empty() ? "" : ".", key, "' is missing"));
+  if (const Json* value = member(key)) return *value;
+  throw Error(code_, cat("'", key_, key_.empty() ? "" : ".", key, "' is missing"));
 }
 
 const Json* Json::find(std::string_view key) const {
-  for (const Json& member : members()) {
-    if (member.key_ == key) return member.is_null() ? nullptr : &member;
+  const Json* value = member(key);
+  return value && !value->is_null() ? value : nullptr;
+}
+
+const Json* Json::member(std::string_view key) const {
+  for (const Json& value : members()) {
+    if (value.key_ == key) return &value;
   }
   return nullptr;
+}
+
+void Json::set(std::string key, Json value) {
+  const Json* old = member(key);
+  value.key_ = std::move(key);
+  (old ? children_[old - children_.data()] : children_.emplace_back()) = std::move(value);
+}
+
+void Json::erase(std::string_view key) {
+  if (const Json* old = member(key)) children_.erase(children_.begin() + (old - children_.data()));
+}
+
+void Json::push_back(Json item) {
+  expect(Type::kArray, "a list");
+  item.key_ = key_.substr(0, kInheritedKey);
+  children_.push_back(std::move(item));
+}
+
+std::string Json::text() const {
+  std::string out;
+  write(out);
+  return out;
+}
+
+void Json::write(std::string& out) const {
+  if (is_string()) return write_string(string_, out);
+  if (!is_array() && !is_object()) {
+    out += is_number() ? string_ : is_null() ? "null" : boolean() ? "true" : "false";
+    return;
+  }
+  out += is_array() ? '[' : '{';
+  for (const Json& child : children_) {
+    if (&child != children_.data()) out += ',';
+    if (is_object()) {
+      write_string(child.key_, out);
+      out += ':';
+    }
+    child.write(out);
+  }
+  out += is_array() ? ']' : '}';
 }
 
 }  // namespace qnn_llama

@@ -192,6 +192,7 @@ struct ChatFormat::Layouts {
     if (const Json* words = json.find("system_switches")) {
       for (const Json& word : words->array()) system_switches.push_back(read_text(word));
     }
+    if (const auto& cut = standard.turns.at("assistant").reasoning) marks = {cut->open, cut->close};
   }
 
   const Layout& choose(std::optional<bool> think) const {
@@ -203,6 +204,7 @@ struct ChatFormat::Layouts {
   Layout standard;
   std::optional<Layout> thinking, no_thinking;  // only where they differ from the standard
   std::vector<int32_t> reserved_ids;
+  std::optional<ThinkingFormat> marks;
   std::vector<std::string> system_switches;  // words on which the template leaves its layout
 };
 
@@ -220,6 +222,29 @@ ChatFormat::~ChatFormat() = default;
 
 bool ChatFormat::accepts_system_prompt() const {
   return layouts_->standard.accepts_system_prompt();
+}
+
+const ToolFormat& ChatFormat::tool_format() const {
+  throw Error(Code::kInvalidArgument, "this file's chat format has no tools",
+              "export the model again");
+}
+
+const std::optional<ThinkingFormat>& ChatFormat::thinking() const { return layouts_->marks; }
+
+std::vector<int32_t> ChatFormat::encode(const Tokenizer& tokenizer, const Json& messages,
+                                        const Json& tools, const ChatOptions& options) const {
+  if (!tools.is_null() && !tools.array().empty()) tool_format();
+  std::vector<Message> plain;
+  for (const Json& message : messages.array()) {
+    const std::string& role = message["role"].string();
+    if (role == "tool" || message.find("tool_calls")) tool_format();
+    const Json* content = message.find("content");
+    plain.push_back({role == "system" ? Role::kSystem
+                     : role == "user" ? Role::kUser
+                                      : Role::kAssistant,
+                     content ? content->string() : ""});
+  }
+  return encode(tokenizer, plain, options);
 }
 
 bool ChatFormat::has_thinking_switch() const { return layouts_->thinking || layouts_->no_thinking; }

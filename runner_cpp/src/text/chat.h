@@ -30,6 +30,18 @@ struct ChatOptions {
   std::optional<std::tm> date;
 };
 
+// How the model writes a tool call: `open`, a JSON object with "name" and `arguments_key`, and
+// `close`. White space may stand between these. With no `open`, the whole reply is the object.
+struct ToolFormat {
+  std::string open, close, arguments_key;
+  bool parallel;  // whether one reply may hold several calls
+};
+
+// The marks around the model's reasoning.
+struct ThinkingFormat {
+  std::string open, close;
+};
+
 // The local date.
 std::tm today();
 
@@ -47,6 +59,16 @@ class ChatFormat {
   // other order, and for what the template refuses, such as a system prompt.
   std::vector<int32_t> encode(const Tokenizer& tokenizer, const std::vector<Message>& messages,
                               const ChatOptions& options = {}) const;
+
+  // The same for messages as transformers takes them: `role`, `content` (a string or null),
+  // `reasoning_content`, `tool_calls` with arguments as objects, `tool_call_id` and `name`. `tools`
+  // is a list, or null. What the template refuses is an Error(Code::kInvalidArgument).
+  std::vector<int32_t> encode(const Tokenizer& tokenizer, const Json& messages, const Json& tools,
+                              const ChatOptions& options) const;
+
+  // Throws an Error that names the reason, if this model cannot be given tools.
+  const ToolFormat& tool_format() const;
+  const std::optional<ThinkingFormat>& thinking() const;
 
   bool accepts_system_prompt() const;
   // Whether ChatOptions::thinking changes anything.
