@@ -37,7 +37,7 @@ add_library(qnn_llama_core STATIC
   src/engine/dot.cpp src/engine/engine.cpp src/engine/kv_cache.cpp src/engine/planner.cpp
   src/engine/rescorer.cpp src/engine/workspace.cpp
   src/generate/block_maxima.cpp src/generate/generator.cpp src/generate/guesser.cpp
-  src/generate/reply_text.cpp src/generate/sampler.cpp
+  src/generate/ngrams.cpp src/generate/reply_text.cpp src/generate/sampler.cpp
   src/session/saved.cpp src/session/session.cpp)
 target_link_libraries(qnn_llama_core PUBLIC qnn_llama_text qnn_llama_base)
 

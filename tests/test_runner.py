@@ -1,7 +1,6 @@
 """The command, on the real emulator. runner_cpp/tests covers the host's logic in depth."""
 
 import fcntl
-import json
 import os
 import pty
 import signal
@@ -15,8 +14,6 @@ from devices import wait_until
 from runner_support import command, ids_file, refusal, rewritten, run, sqnr, turns
 from tiny import START_OF_TURN, TOKENS, tiny_text
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from llm.base.native import runner_path
 
 IDS = [START_OF_TURN, *np.random.default_rng(0).integers(0, 500, 200).tolist()]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -111,15 +108,6 @@ def test_guessing_saves_steps_and_changes_no_token(varied_pte):
     assert guessed["output_ids"] == plain["output_ids"]
     assert plain["verify_steps"] == 0 < guessed["verify_steps"]
     assert guessed["decode_steps"] < plain["decode_steps"] == 29
-
-
-def test_the_benchmark_replays_a_reply_through_the_guesser(tmp_path):
-    (tmp_path / "prompt").write_text(" ".join(map(str, range(30))))
-    (tmp_path / "reply").write_text(" ".join(map(str, [*range(10), 99, 98])))
-    replay = [runner_path().with_name("qnn_llama_bench"), "guess", "prompt", "reply", "4", "0.2"]
-    counts = json.loads(subprocess.check_output(replay, cwd=tmp_path))
-    # After 0, the steps give: 1 | 2 3 4 5 | 6 7 8 9 | 99 | 98.
-    assert counts == {"tokens": 11, "plain_steps": 2, "verify_steps": 3, "accepted_guesses": 6}
 
 
 def test_sampling_is_seeded_and_defaults_to_the_models_own(pte, tmp_path):

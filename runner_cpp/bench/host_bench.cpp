@@ -1,13 +1,8 @@
-// qnn_llama_bench
-//     The host's work for a decoded token at Qwen3-1.7B's shape, with a rescored head, and the
-//     checksum's speed.
-// qnn_llama_bench guess PROMPT_IDS OUTPUT_IDS VERIFY_TOKENS OVERHEAD
-//     Replays a reply through the guesser, and counts the steps after its first token.
-// Both print one line of JSON.
+// The host's work for a decoding step at Qwen3-1.7B's shape, with a rescored head, and the
+// checksum's speed. It prints one line of JSON.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <fstream>
 #include <iostream>
 #include <iterator>
 #include <random>
@@ -22,7 +17,6 @@ namespace qnn_llama {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using Ids = std::vector<int32_t>;
 
 constexpr size_t kLayers = 28, kKvHeads = 8, kHeadDim = 128, kHidden = 2048, kLogits = 151936;
 constexpr int kVocab = 151669, kContext = 1024;
@@ -149,53 +143,10 @@ void measure() {
   std::cout << figures.text() << "\n";
 }
 
-Ids read_ids(const char* path) {
-  std::ifstream file(path);
-  const Ids ids{std::istream_iterator<int32_t>(file), {}};
-  if (!file.eof() || ids.empty()) throw Error(Code::kIo, cat(path, " holds no list of ids"));
-  return ids;
-}
-
-void replay(Ids ids, const Ids& output, int verify_tokens, double overhead) {
-  Guesser guesser;
-  Ids guesses(std::clamp(verify_tokens, 1, kMaxVerifyTokens) - 1);
-  size_t done = 0, plain = 0, verify = 0;
-  const auto accept = [&] {
-    ids.push_back(output[done++]);
-    guesser.observe(ids);
-    return ids.back();
-  };
-  accept();
-  while (done < output.size()) {
-    const bool guessed = guesser.guess(ids, overhead, guesses.data(), guesses.size());
-    ++(guessed ? verify : plain);
-    for (size_t i = 0; done < output.size(); ++i) {
-      const int32_t id = accept();
-      if (!guessed || i == guesses.size() || id != guesses[i]) break;
-    }
-  }
-  const size_t tokens = output.size() - 1;
-  const JsonValue counts = JsonValue::object({{"tokens", tokens},
-                                              {"plain_steps", plain},
-                                              {"verify_steps", verify},
-                                              {"accepted_guesses", tokens - plain - verify}});
-  std::cout << counts.text() << "\n";
-}
-
 }  // namespace
 }  // namespace qnn_llama
 
-int main(int argc, char** argv) try {
-  using namespace qnn_llama;
-  if (argc == 1) {
-    measure();
-  } else if (argc == 6 && argv[1] == std::string("guess")) {
-    replay(read_ids(argv[2]), read_ids(argv[3]), std::stoi(argv[4]), std::stod(argv[5]));
-  } else {
-    std::cerr << "usage: qnn_llama_bench [guess PROMPT_IDS OUTPUT_IDS VERIFY_TOKENS OVERHEAD]\n";
-    return 2;
-  }
-} catch (const std::exception& error) {
+int main() try { qnn_llama::measure(); } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << "\n";
   return 1;
 }

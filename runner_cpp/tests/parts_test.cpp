@@ -1,17 +1,13 @@
-// The small parts: JSON, the checksum, the container, stop strings and the guesser.
-#include <random>
-
+// The small parts: JSON, the checksum, the container and stop strings.
 #include "base/json.h"
 #include "base/json_writer.h"
 #include "base/xxh64.h"
 #include "check.h"
-#include "generate/guesser.h"
 #include "generate/reply_text.h"
 #include "model/container.h"
 #include "toy_model.h"
 
 using namespace qnn_llama;
-using toy::Ids;
 
 TEST(json_reads_what_python_writes) {
   const Json json =
@@ -89,36 +85,4 @@ TEST(stop_strings_are_held_back_across_pieces) {
   text.start(stops, 2);
   CHECK(text.append("EN") == "" && text.finish() == "EN" && !text.stopped());
   for (const char* bad : {"", "\xA9"}) CHECK_FAILS(kInvalidArgument, "stop", text.start(&bad, 1));
-}
-
-TEST(the_guesser_copies_what_followed_the_longest_match) {
-  const auto guess = [](const Ids& ids, double overhead = 0.2) {
-    Guesser guesser;
-    guesser.observe(ids);
-    Ids out(4);
-    return guesser.guess(ids, overhead, out.data(), 4) ? out : Ids{};
-  };
-  CHECK(guess({1, 2, 3, 4, 5, 6, 7, 9, 2, 3, 8, 1, 2, 3}) == Ids{4, 5, 6, 7});
-  CHECK(guess({1, 2, 1, 2, 1}) == Ids{2, 1, 2, 1});
-  CHECK(guess({1}).empty() && guess({1, 2, 3, 1}).empty());  // one token is too little
-  CHECK(guess({1, 2, 1, 2, 1}, 1.0).empty());
-}
-
-TEST(the_guesser_backs_off_on_noise_and_returns_for_a_quotation) {
-  std::mt19937 random(0);
-  Guesser guesser;
-  Ids ids = {0};
-  int guesses = 0;
-  int32_t out = 0;
-  while (ids.size() < 1000) {  // twelve symbols: many matches, and few that come true
-    ids.push_back(random() % 12);
-    guesser.observe(ids);
-    guesses += guesser.guess(ids, 0.3, &out, 1);
-  }
-  CHECK(guesses < 50);
-  for (int i = 100; i < 130; ++i) {
-    ids.push_back(ids[i]);
-    guesser.observe(ids);
-  }
-  CHECK(guesser.guess(ids, 0.3, &out, 1) && out == ids[130]);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "engine/fill.h"
 
@@ -35,25 +36,44 @@ Engine::Engine(const Manifest& manifest, Program& program)
   restore({manifest.prefix_id}, manifest.section("prefix_cache").data());
 }
 
-void Engine::run(Chunk chunk, const int32_t* ids) {
-  step_ = chunk.step;
+// `place` gives a token's parent row, and its distance from the end of the cache.
+template <typename Place>
+void Engine::run(const Step& shape, const int32_t* ids, int count, Place place) {
+  step_ = &shape;
   const BoundStep& step = bound();
-  cache_.set_slots(step_->slots);
-  write_mask(step.mask, step.mask_bytes, *step_, past(), manifest_.mask);
-  for (int row = 0; row < step_->tokens; ++row) {
-    const int token = std::min(row, chunk.count - 1);  // unused rows repeat the last token
+  cache_.set_slots(shape.slots);
+  for (int row = 0; row < shape.tokens; ++row) {
+    const int token = std::min(row, count - 1);  // unused rows repeat the last token
+    const auto [parent, depth] = place(token);
     step.ids[row] = ids[token];
+    write_mask_row(step.mask, step.mask_bytes, shape, past(), manifest_.mask, row,
+                   row == token ? parent : row - 1);
     for (const PositionRows& rows : step.rows) {
       std::memcpy(rows.buffer + row * rows.row_bytes,
-                  rows.table.data() + (past() + token) * rows.row_bytes, rows.row_bytes);
+                  rows.table.data() + (past() + depth) * rows.row_bytes, rows.row_bytes);
     }
   }
   for (const BoundMethod& call : step.calls) call.run();
 }
 
+void Engine::run(Chunk chunk, const int32_t* ids) {
+  run(*chunk.step, ids, chunk.count, [](int row) { return std::pair(row - 1, row); });
+}
+
+void Engine::run(const Step& step, const Tree& tree) {
+  run(step, tree.ids.data(), tree.size,
+      [&](int row) { return std::pair(tree.parents[row], tree.depths[row]); });
+}
+
 void Engine::keep(int count) {
   ids_.insert(ids_.end(), bound().ids, bound().ids + count);
-  cache_.append(count, step_->tokens);
+  cache_.append(0, count, step_->tokens);
+}
+
+void Engine::keep(const Tree& tree, int row) {
+  if (row > 0) keep(tree, tree.parents[row]);
+  ids_.push_back(tree.ids[row]);
+  cache_.append(row, 1, step_->tokens);
 }
 
 int Engine::run_head(int first, int count) {
@@ -68,13 +88,15 @@ int Engine::run_head(int first, int count) {
   return count;
 }
 
+uint16_t* Engine::head_output(int index, int row) const {
+  const size_t width = index == 0 ? manifest_.logits.size : manifest_.rescoring->width;
+  return reinterpret_cast<uint16_t*>(workspace_.heads[0].outputs[index]) + row * width;
+}
+
 uint16_t* Engine::logits(int row) {
-  const auto output = [&](int index, size_t width) {
-    return reinterpret_cast<uint16_t*>(workspace_.heads[0].outputs[index]) + row * width;
-  };
-  uint16_t* values = output(0, manifest_.logits.size);
+  uint16_t* values = head_output(0, row);
   if (rescorer_ && !rescored_[row]) {
-    rescorer_->rescore(values, output(1, manifest_.rescoring->width));
+    rescorer_->rescore(values, head_output(1, row));
     rescored_[row] = true;
   }
   return values;

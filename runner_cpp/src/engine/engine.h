@@ -9,6 +9,7 @@
 #include "engine/planner.h"
 #include "engine/program.h"
 #include "engine/rescorer.h"
+#include "engine/tree.h"
 #include "engine/workspace.h"
 #include "model/manifest.h"
 
@@ -30,12 +31,17 @@ class Engine {
   void run(Chunk chunk, const int32_t* ids);
   // Adds the first `count` tokens of the latest step to the cache.
   void keep(int count);
+  // The same for a tree, and for the tokens on the path to one of its rows.
+  void run(const Step& step, const Tree& tree);
+  void keep(const Tree& tree, int row);
   // Runs a head on tokens `first` and up of the latest step. Returns how many it took: `count`, or
   // as many as the largest head can.
   int run_head(int first, int count);
   // The logits after one of those tokens, which last until the next head runs. A row is rescored
   // when it is first asked for, so the rows of wrong guesses cost nothing.
   uint16_t* logits(int row);
+  // The same row as it stands, which is enough to tell its likeliest tokens.
+  const uint16_t* estimates(int row) const { return head_output(0, row); }
   // The logits after the prefix alone.
   uint16_t* prefix_logits();
 
@@ -46,6 +52,9 @@ class Engine {
 
  private:
   const BoundStep& bound() const { return workspace_.steps[step_ - manifest_.steps.data()]; }
+  template <typename Place>
+  void run(const Step& step, const int32_t* ids, int count, Place place);
+  uint16_t* head_output(int index, int row) const;
 
   const Manifest& manifest_;
   const int capacity_;

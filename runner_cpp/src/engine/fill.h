@@ -19,15 +19,19 @@ inline char* fill(char* out, size_t count, size_t element_bytes, uint16_t value)
   return out + count * element_bytes;
 }
 
-// [tokens, slots + tokens]: a row sees the first `past` slots, and the new tokens up to its own.
-inline void write_mask(char* out, size_t element_bytes, const Step& step, int past,
-                       MaskValues values) {
-  for (int row = 0; row < step.tokens; ++row) {
-    out = fill(out, past, element_bytes, values.visible);
-    out = fill(out, step.slots - past, element_bytes, values.hidden);
-    out = fill(out, row + 1, element_bytes, values.visible);
-    out = fill(out, step.tokens - row - 1, element_bytes, values.hidden);
+// A row of the mask, [tokens, slots + tokens]. It sees the first `past` slots, its own token, and
+// what its `parent` sees, which is an earlier row or -1.
+inline void write_mask_row(char* mask, size_t element_bytes, const Step& step, int past,
+                           MaskValues values, int row, int parent) {
+  const size_t row_bytes = (step.slots + step.tokens) * element_bytes;
+  char* out = mask + row * row_bytes;
+  if (parent >= 0) {
+    std::memcpy(out, mask + parent * row_bytes, row_bytes);
+  } else {
+    char* rest = fill(out, past, element_bytes, values.visible);
+    fill(rest, step.slots + step.tokens - past, element_bytes, values.hidden);
   }
+  fill(out + (step.slots + row) * element_bytes, 1, element_bytes, values.visible);
 }
 
 }  // namespace qnn_llama

@@ -37,9 +37,11 @@ void KvCache::set_slots(int slots) {
   slots_ = slots;
 }
 
-void KvCache::append(int count, int tokens) {
+void KvCache::append(int first, int count, int tokens) {
   if (size_ + count > slots_) set_slots(capacity_);
-  for (const Tensor& tensor : tensors_) copy_in(tensor, tensor.update, count, tokens);
+  for (const Tensor& tensor : tensors_) {
+    copy_in(tensor, tensor.update + first * row_bytes(tensor), count, tokens);
+  }
   size_ += count;
 }
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "engine/tree.h"
 
 namespace qnn_llama {
 namespace {
@@ -16,7 +17,7 @@ constexpr double kTokensPerStream = 64;
 int last_past(const Step& step) { return std::min(step.slots, step.context - 1); }
 
 [[noreturn]] void throw_no_such_step(const Manifest& manifest, int tokens) {
-  std::set<int> sizes;
+  std::set<int> sizes = {1};
   for (const Step& step : manifest.steps) sizes.insert(step.tokens);
   std::string choices;
   for (const int size : sizes) choices += cat(choices.empty() ? "" : ", ", size);
@@ -26,7 +27,9 @@ int last_past(const Step& step) { return std::min(step.slots, step.context - 1);
 
 }  // namespace
 
-Planner::Planner(const Manifest& manifest, int step_tokens) : heads_(manifest.heads) {
+Planner::Planner(const Manifest& manifest, int step_tokens)
+    : heads_(manifest.heads), most_(step_tokens == 1 ? 1 : INT32_MAX) {
+  if (step_tokens == 1) step_tokens = manifest.steps[0].tokens;
   for (const Step& step : manifest.steps) {
     if (step_tokens != 0 && step.tokens != step_tokens) continue;
     steps_.push_back(&step);
@@ -36,13 +39,14 @@ Planner::Planner(const Manifest& manifest, int step_tokens) : heads_(manifest.he
   if (steps_.empty()) throw_no_such_step(manifest, step_tokens);
   for (const Step* step : steps_) {
     if (last_past(*step) != max_past_) continue;
-    context_ = std::max(context_, std::min(step->context, max_past_ + step->tokens));
+    context_ =
+        std::max(context_, std::min(step->context, max_past_ + std::min(step->tokens, most_)));
   }
 }
 
 int Planner::room(const Step& step, int past, int remaining) const {
   if (past > last_past(step)) return 0;
-  const int count = std::min({step.tokens, step.context - past, remaining});
+  const int count = std::min({step.tokens, most_, step.context - past, remaining});
   if (count == remaining) return count;
   // Any chunk but the last ends where a step of its size can go on or, failing that, another. Or
   // the end of a long prompt would have to be fed a token at a time.
@@ -83,13 +87,20 @@ const Head* Planner::head(int tokens) const {
   return nullptr;
 }
 
-Chunk Planner::verify(const Step& decode, int past) const {
-  Chunk best;
+// The largest steps are for prompts.
+bool Planner::verifies(const Step& step) const {
+  return step.tokens > 1 && step.tokens <= kMaxTreeSize && step.tokens < steps_.back()->tokens &&
+         head(step.tokens);
+}
+
+bool Planner::can_verify() const {
+  return std::any_of(steps_.begin(), steps_.end(), [&](auto step) { return verifies(*step); });
+}
+
+const Step* Planner::verify(const Step& decode, int past) const {
+  const Step* best = nullptr;
   for (const Step* step : steps_) {
-    const bool small = step->tokens > 1 && step->tokens <= kMaxVerifyTokens &&
-                       step->tokens < steps_.back()->tokens;  // the largest is for prompts
-    if (!small || step->context != decode.context || past > last_past(*step)) continue;
-    if (head(step->tokens)) best = {step, std::min(step->tokens, step->context - past)};
+    if (verifies(*step) && step->context == decode.context && past <= last_past(*step)) best = step;
   }
   return best;
 }

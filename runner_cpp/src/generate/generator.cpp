@@ -21,13 +21,13 @@ Generator::Generator(const Manifest& manifest, const Tokenizer& tokenizer, Progr
     : manifest_(manifest),
       planner_(manifest, options.step_tokens),
       context_(std::min(planner_.context(), options.context > 0 ? options.context : INT32_MAX)),
-      guessing_(!options.no_guess),
       engine_(manifest, program),
       sampler_(manifest.vocab_size, manifest.logits),
       decoder_(tokenizer),
       text_(context_ * decoder_.max_piece_size()),
       float_logits_(manifest.logits.count) {
   ids_.reserve(context_);
+  if (!options.no_guess && planner_.can_verify()) guesser_.emplace(manifest, context_);
 }
 
 qnn_llama_reply Generator::generate(const std::vector<int32_t>& prompt,
@@ -39,7 +39,6 @@ qnn_llama_reply Generator::generate(const std::vector<int32_t>& prompt,
   text_.start(request.stop_strings, request.stop_string_count);
   decoder_.reset(continuation);
   ids_.assign(prompt.begin(), prompt.end());
-  guesser_ = {};
   request_ = request;
   reply_ = {};
   reply_.prompt_count = prompt.size();
@@ -117,38 +116,45 @@ void Generator::report_logits(int count) {
   }
 }
 
-// Feeds the newest token and any guesses after it. Every token is still drawn from the logits that
-// truly precede it; a right guess only means that the next logits are at hand. So guessing changes
-// neither greedy output nor the distribution of samples.
+// Feeds the newest token and a tree of guesses after it. Every token is still drawn from the logits
+// that truly precede it; a right guess only means that the next logits are at hand. So guessing
+// changes neither greedy output nor the distribution of samples.
 Generator::Stop Generator::decode_step() {
-  int32_t tokens[kMaxVerifyTokens];
-  const Chunk chunk = plan_decode(tokens);
-  engine_.run(chunk, tokens);
+  Tree tree = guesser_ ? guesser_->plant(ids_) : Tree(ids_.back());
+  engine_.run(plan_decode(tree), tree);
   ++reply_.decode_steps;
-  reply_.verify_steps += chunk.count > 1;
+  reply_.verify_steps += tree.size > 1;
 
-  engine_.run_head(0, chunk.count);
-  int used = 0;
+  engine_.run_head(0, tree.size);
+  std::array<bool, kMaxTreeSize> held{};
+  int last, next = 0;
   Stop stop;
   do {
-    stop = accept(engine_.logits(used++));
-  } while (!stop && used < chunk.count && ids_.back() == tokens[used]);
-  engine_.keep(used);
+    held[last = next] = true;
+    stop = accept(engine_.logits(last));
+    next = tree.child(last, ids_.back());
+  } while (!stop && next > 0);
+  engine_.keep(tree, last);
+  for (int row = 0; guesser_ && row < tree.size; ++row) {
+    guesser_->learn(tree, row, engine_.estimates(row), held[row]);
+  }
   return stop;
 }
 
-Chunk Generator::plan_decode(int32_t* tokens) const {
-  tokens[0] = ids_.back();
-  const Chunk plain = planner_.next(engine_.past(), 1);
-  Chunk verify = guessing_ ? planner_.verify(*plain.step, engine_.past()) : Chunk{};
-  if (!verify.step) return plain;
+// Grows the tree, if the guesses that are expected to hold repay a larger step and head.
+const Step& Generator::plan_decode(Tree& tree) {
+  const Step& plain = *planner_.next(engine_.past(), 1).step;
+  const Step* verify = guesser_ ? planner_.verify(plain, engine_.past()) : nullptr;
+  if (!verify) return plain;
   const int size = static_cast<int>(ids_.size());
-  verify.count = std::min(verify.count, context_ - size);
+  int left = std::min(context_, verify->context + 1) - size;  // tokens that the step may draw
   if (request_.max_tokens >= 0) {
-    verify.count = std::min(verify.count, request_.max_tokens - (size - int(reply_.prompt_count)));
+    left = std::min(left, request_.max_tokens - (size - int(reply_.prompt_count)));
   }
-  const double overhead = planner_.verify_overhead(*verify.step, *plain.step);
-  return guesser_.guess(ids_, overhead, tokens + 1, verify.count - 1) ? verify : plain;
+  const double expected = guesser_->grow(tree, verify->tokens, /*depth=*/left - 1);
+  if (expected > planner_.verify_overhead(*verify, plain)) return *verify;
+  tree.size = 1;
+  return plain;
 }
 
 // Draws a token and adds it to the reply.
@@ -159,7 +165,6 @@ Generator::Stop Generator::accept(uint16_t* logits) {
   if (std::find(stop_ids.begin(), stop_ids.end(), id) != stop_ids.end()) return QNN_LLAMA_STOP_ID;
   emit(text_.append(decoder_.push(id)));
   if (text_.stopped()) return QNN_LLAMA_STOP_STRING;
-  if (guessing_) guesser_.observe(ids_);
   return limit();
 }
 

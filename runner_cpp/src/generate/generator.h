@@ -26,6 +26,11 @@ class Generator {
   Engine& engine() { return engine_; }
   const Engine& engine() const { return engine_; }
 
+  // Drops what the guesser has learnt.
+  void forget() {
+    if (guesser_) guesser_->forget();
+  }
+
   // `prompt` starts with the prefix, and takes the place of the request's text and ids. What it has
   // in common with the cache is not fed again. `continuation` says that the reply goes on the
   // prompt's text. The reply lasts until the next call; `cancelled` is read between steps.
@@ -39,7 +44,7 @@ class Generator {
   int prefill(bool needs_logits);
   void report_logits(int count);
   Stop decode_step();
-  Chunk plan_decode(int32_t* tokens) const;
+  const Step& plan_decode(Tree& tree);
   Stop accept(uint16_t* logits);
   Stop limit() const;
   void emit(std::string_view text);
@@ -48,16 +53,15 @@ class Generator {
   const Manifest& manifest_;
   const Planner planner_;
   const int context_;
-  const bool guessing_;
   Engine engine_;
   Sampler sampler_;
+  std::optional<Guesser> guesser_;
   TextDecoder decoder_;
   ReplyText text_;
   std::vector<float> float_logits_;
 
   // The turn in progress.
   std::vector<int32_t> ids_;  // prompt, then reply
-  Guesser guesser_;
   qnn_llama_request request_{};
   qnn_llama_reply reply_{};
   const std::atomic<bool>* cancelled_ = nullptr;

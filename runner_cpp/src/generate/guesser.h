@@ -1,33 +1,62 @@
-// Speculative decoding by prompt lookup. It finds the longest earlier occurrence of the text's last
-// tokens, and guesses that what followed then will follow again.
+// Speculative decoding with no draft model. One model of what comes next mixes
+//  - copies: what followed the text's end where it occurred before (prompt lookup);
+//  - the top candidates of every row that the model has computed, for wrong guesses too, as in
+//    Token Recycling (Luo et al., arXiv 2408.08696);
+//  - the file's table of such candidates.
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
 #include <vector>
 
+#include "engine/tree.h"
+#include "generate/ngrams.h"
+#include "model/manifest.h"
+
 namespace qnn_llama {
 
-// Each token shows whether the guess for it was right, verified or not. So the guesser learns at no
-// cost how often a match of each length comes true in this reply: it backs off after misses, and
-// starts again when the model begins to quote.
+// Allocates only when constructed.
 class Guesser {
  public:
-  // Call it with the text so far, after each new token of a reply.
-  void observe(const std::vector<int32_t>& ids);
+  Guesser(const Manifest& manifest, int context);
 
-  // Writes `count` guesses and returns true, if they are likely to repay a step that costs
-  // `overhead` more than a plain one.
-  bool guess(const std::vector<int32_t>& ids, double overhead, int32_t* out, int count) const;
+  // Gives a tree the text that ends in its root. It holds for the calls below, until the next.
+  Tree plant(const std::vector<int32_t>& text);
+
+  // Adds the likeliest guesses, best first, up to `size` rows and down to `depth`. `forced` tokens
+  // are certain to come first. Returns how many guesses are expected to hold.
+  double grow(Tree& tree, int size, int depth, const int32_t* forced = nullptr,
+              size_t forced_count = 0);
+
+  // Takes in the logits of a row. Rows come in order; `held` says that the row's guess was right.
+  void learn(const Tree& tree, int row, const uint16_t* logits, bool held);
+
+  void forget() { learnt_.clear(); }
 
  private:
-  static constexpr size_t kLongestMatch = 16;
+  struct Guess {
+    float chance;
+    int32_t id;
+    int parent;
+  };
 
-  size_t length_ = 0;  // of the match
-  size_t source_ = 0;  // of the token that followed it
-  // For a match of 0, 1, 2, 3, and 4 or more tokens.
-  std::array<double, 5> hit_rate_ = {0, 0.15, 0.35, 0.5, 0.7};
+  size_t follow(const Tree& tree, int row);
+  void predict(size_t size);
+  float vote_for_copies(size_t size);
+  float vote(const Followers& followers, float trust, float patience);
+  void vote(int32_t id, float weight);
+  Followers likeliest(const uint16_t* logits);
+
+  const int32_t vocab_size_;
+  const float logit_scale_;
+  const StoredNgrams stored_;
+  LearntNgrams learnt_;
+  std::vector<int32_t> text_;  // up to the root, and then the path to the row at hand
+  size_t root_ = 0;            // its place in text_
+  std::vector<Guess> votes_, frontier_;
+  std::vector<uint16_t> maxima_;
+  std::array<Followers, kMaxTreeSize> rows_;
+  std::array<float, kMaxTreeSize> plausible_;
 };
 
 }  // namespace qnn_llama

@@ -67,6 +67,7 @@ void Session::reset() {
   conversation_.turns.clear();
   conversation_.ids = {model_->manifest.prefix_id};
   conversation_.date = today();
+  if (generator_) generator_->forget();
   cancellation_.withdraw();
 }
 
@@ -194,6 +195,7 @@ void Session::restore(const std::string& path) {
                 chat() ? "restore it in raw mode (--raw)" : "restore it without raw mode (--raw)");
   }
   engine().restore(saved.cached_ids, saved.cache.data());
+  generator_->forget();
   conversation_ = std::move(saved.conversation);
   if (own_system_prompt_) conversation_.system_prompt = own_system_prompt_;
   cancellation_.withdraw();
