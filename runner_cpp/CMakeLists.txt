@@ -27,7 +27,8 @@ if(QNN_LLAMA_SANITIZE)
 endif()
 
 add_library(qnn_llama_base STATIC
-  src/base/atomic_file.cpp src/base/file.cpp src/base/json.cpp src/base/xxh64.cpp)
+  src/base/atomic_file.cpp src/base/file.cpp src/base/json.cpp src/base/token_mask.cpp
+  src/base/xxh64.cpp)
 target_include_directories(qnn_llama_base PUBLIC include src)
 
 add_subdirectory(src/text)
@@ -37,7 +38,7 @@ add_library(qnn_llama_core STATIC
   src/engine/dot.cpp src/engine/engine.cpp src/engine/kv_cache.cpp src/engine/planner.cpp
   src/engine/rescorer.cpp src/engine/workspace.cpp
   src/generate/block_maxima.cpp src/generate/generator.cpp src/generate/guesser.cpp
-  src/generate/ngrams.cpp src/generate/reply_text.cpp src/generate/sampler.cpp
+  src/generate/ngrams.cpp src/generate/logprobs.cpp src/generate/reply_text.cpp src/generate/sampler.cpp
   src/session/saved.cpp src/session/session.cpp)
 target_link_libraries(qnn_llama_core PUBLIC qnn_llama_text qnn_llama_base)
 

@@ -93,10 +93,10 @@ uint16_t* Engine::head_output(int index, int row) const {
   return reinterpret_cast<uint16_t*>(workspace_.heads[0].outputs[index]) + row * width;
 }
 
-uint16_t* Engine::logits(int row) {
+uint16_t* Engine::logits(int row, const TokenMask* mask) {
   uint16_t* values = head_output(0, row);
   if (rescorer_ && !rescored_[row]) {
-    rescorer_->rescore(values, head_output(1, row));
+    rescorer_->rescore(values, head_output(1, row), mask);
     rescored_[row] = true;
   }
   return values;

@@ -38,8 +38,9 @@ class Engine {
   // as many as the largest head can.
   int run_head(int first, int count);
   // The logits after one of those tokens, which last until the next head runs. A row is rescored
-  // when it is first asked for, so the rows of wrong guesses cost nothing.
-  uint16_t* logits(int row);
+  // when it is first asked for, so the rows of wrong guesses cost nothing. The candidates come from
+  // `mask`, if given.
+  uint16_t* logits(int row, const TokenMask* mask = nullptr);
   // The same row as it stands, which is enough to tell its likeliest tokens.
   const uint16_t* estimates(int row) const { return head_output(0, row); }
   // The logits after the prefix alone.

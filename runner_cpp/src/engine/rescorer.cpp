@@ -48,10 +48,11 @@ Rescorer::Rescorer(const Manifest& manifest)
       values_(pool_),
       query_(table_.width) {}
 
-void Rescorer::rescore(uint16_t* logits, const uint16_t* query) {
-  const size_t count = table_.candidates, width = table_.width;
+void Rescorer::rescore(uint16_t* logits, const uint16_t* query, const TokenMask* mask) {
+  const size_t width = table_.width;
   std::transform(query, query + width, query_.begin(), [](int value) { return value - 32768; });
-  choose(logits);
+  if (mask) mask->apply(logits, pool_);
+  const size_t count = choose(logits, mask ? 1 : 0);
   int64_t gain = 0;
   for (size_t i = 0; i < count; ++i) {
     const size_t later = ids_[std::min(i + kRowsAhead, count - 1)];
@@ -64,19 +65,20 @@ void Rescorer::rescore(uint16_t* logits, const uint16_t* query) {
   for (size_t i = 0; i < count; ++i) logits[ids_[i]] = values_[i];
 }
 
-// Puts the ids of the k largest estimates into ids_; of equal ones, the lower ids.
+// Puts the ids of the k largest estimates into ids_; of equal ones, the lower ids. Returns their
+// number, which is less than k if too few reach `lowest`.
 //
 // The ids are dealt into groups in turn, since likely tokens have neighbouring ids. k groups reach
 // the k-th largest of the groups' maxima, so the top k all reach it too, and few others do.
-void Rescorer::choose(const uint16_t* estimates) {
-  const size_t k = table_.candidates, groups = maxima_.size();
+size_t Rescorer::choose(const uint16_t* estimates, uint16_t lowest) {
+  const size_t groups = maxima_.size();
   uint16_t* maxima = maxima_.data();
   std::copy_n(estimates, groups, maxima);
   for (size_t start = groups; start < pool_; start += groups) {
     const size_t count = std::min(groups, pool_ - start);
     for (size_t i = 0; i < count; ++i) maxima[i] = std::max(maxima[i], estimates[start + i]);
   }
-  const uint16_t floor = kth_largest(maxima, groups, k);
+  const uint16_t floor = std::max(kth_largest(maxima, groups, table_.candidates), lowest);
 
   size_t found = 0;
   for (size_t start = 0; start < pool_; start += kBlock) {
@@ -89,12 +91,14 @@ void Rescorer::choose(const uint16_t* estimates) {
   }
   for (size_t i = 0; i < found; ++i) values_[i] = estimates[ids_[i]];
 
+  const size_t k = std::min(table_.candidates, found);
   const uint16_t least = kth_largest(values_.data(), found, k);
   const auto above = [least](uint16_t value) { return value > least; };
   ptrdiff_t ties = k - std::count_if(values_.begin(), values_.begin() + found, above);
   for (size_t i = 0, kept = 0; kept < k; ++i) {
     if (above(values_[i]) || (values_[i] == least && ties-- > 0)) ids_[kept++] = ids_[i];
   }
+  return k;
 }
 
 // The rows lie far apart, so the CPU must be told that it will need that of `later`.

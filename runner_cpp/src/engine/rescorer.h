@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/token_mask.h"
 #include "model/manifest.h"
 
 namespace qnn_llama {
@@ -15,11 +16,12 @@ class Rescorer {
   // The manifest must have `rescoring`.
   explicit Rescorer(const Manifest& manifest);
 
-  // Rewrites a row of estimates, given the head's query for the same token.
-  void rescore(uint16_t* logits, const uint16_t* query);
+  // Rewrites a row of estimates, given the head's query for the same token. With a `mask`, which
+  // must not be empty, the candidates are chosen among its tokens.
+  void rescore(uint16_t* logits, const uint16_t* query, const TokenMask* mask = nullptr);
 
  private:
-  void choose(const uint16_t* estimates);
+  size_t choose(const uint16_t* estimates, uint16_t lowest);
   uint16_t exact(size_t id, size_t later) const;
 
   const Rescoring& table_;

@@ -8,6 +8,8 @@
 namespace qnn_llama {
 namespace {
 
+constexpr int kAfterPrefix = -1;  // in place of a row: the logits that the file stores
+
 using Clock = std::chrono::steady_clock;
 
 double milliseconds(Clock::time_point from, Clock::time_point to) {
@@ -23,6 +25,7 @@ Generator::Generator(const Manifest& manifest, const Tokenizer& tokenizer, Progr
       context_(std::min(planner_.context(), options.context > 0 ? options.context : INT32_MAX)),
       engine_(manifest, program),
       sampler_(manifest.vocab_size, manifest.logits),
+      logprobs_(manifest.vocab_size, manifest.logits),
       decoder_(tokenizer),
       text_(context_ * decoder_.max_piece_size()),
       float_logits_(manifest.logits.count) {
@@ -32,14 +35,19 @@ Generator::Generator(const Manifest& manifest, const Tokenizer& tokenizer, Progr
 
 qnn_llama_reply Generator::generate(const std::vector<int32_t>& prompt,
                                     const qnn_llama_request& request, bool continuation,
-                                    const std::atomic<bool>& cancelled) {
+                                    const std::atomic<bool>& cancelled, const Extras& extras) {
   const auto start = Clock::now();
   check(prompt);
-  sampler_.configure(request.sampling);
+  if (const int top = extras.top_logprobs.value_or(0); top < 0 || top > Logprobs::kMaxTop) {
+    throw Error(Code::kInvalidArgument, cat("top_logprobs is ", top),
+                cat("choose a value from 0 to ", Logprobs::kMaxTop));
+  }
+  sampler_.configure(request.sampling, extras.penalties, prompt.size());
   text_.start(request.stop_strings, request.stop_string_count);
   decoder_.reset(continuation);
   ids_.assign(prompt.begin(), prompt.end());
   request_ = request;
+  extras_ = &extras;
   reply_ = {};
   reply_.prompt_count = prompt.size();
   cancelled_ = &cancelled;
@@ -49,7 +57,7 @@ qnn_llama_reply Generator::generate(const std::vector<int32_t>& prompt,
   Stop stop = limit();
   if (!stop) {
     if (last_row >= 0) engine_.run_head(last_row, 1);
-    stop = accept(last_row < 0 ? engine_.prefix_logits() : engine_.logits(0));
+    stop = accept(last_row < 0 ? kAfterPrefix : 0);
   }
   const auto first_token = Clock::now();
   while (!stop) stop = decode_step();
@@ -131,7 +139,7 @@ Generator::Stop Generator::decode_step() {
   Stop stop;
   do {
     held[last = next] = true;
-    stop = accept(engine_.logits(last));
+    stop = accept(last);
     next = tree.child(last, ids_.back());
   } while (!stop && next > 0);
   engine_.keep(tree, last);
@@ -157,15 +165,30 @@ const Step& Generator::plan_decode(Tree& tree) {
   return plain;
 }
 
-// Draws a token and adds it to the reply.
-Generator::Stop Generator::accept(uint16_t* logits) {
-  const int32_t id = sampler_.sample(logits, ids_);
+// Draws a token from a row of the latest head, and adds it to the reply.
+Generator::Stop Generator::accept(int row) {
+  const TokenMask* mask = nullptr;
+  uint16_t* logits = row == kAfterPrefix ? engine_.prefix_logits() : engine_.logits(row, mask);
+  if (extras_->top_logprobs) logprobs_.read(logits, mask, *extras_->top_logprobs);
+  const int32_t id = sampler_.sample(logits, ids_, mask);
   ids_.push_back(id);
   const std::vector<int32_t>& stop_ids = manifest_.stop_ids;
-  if (std::find(stop_ids.begin(), stop_ids.end(), id) != stop_ids.end()) return QNN_LLAMA_STOP_ID;
-  emit(text_.append(decoder_.push(id)));
+  const bool is_stop = std::find(stop_ids.begin(), stop_ids.end(), id) != stop_ids.end();
+  const std::string_view text = is_stop ? "" : decoder_.push(id);
+  report(id, text);
+  if (is_stop) return QNN_LLAMA_STOP_ID;
+  emit(text_.append(text));
   if (text_.stopped()) return QNN_LLAMA_STOP_STRING;
   return limit();
+}
+
+void Generator::report(int32_t id, std::string_view text) {
+  if (!extras_->on_token) return;
+  DrawnToken token{id, text};
+  if (extras_->top_logprobs) {
+    token = {id, text, logprobs_.of(id), logprobs_.top().data(), logprobs_.top().size()};
+  }
+  refused_ = !extras_->on_token(token);
 }
 
 // Why no further token may be drawn, if so.

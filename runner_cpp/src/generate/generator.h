@@ -7,6 +7,7 @@
 
 #include "engine/engine.h"
 #include "engine/planner.h"
+#include "generate/extras.h"
 #include "generate/guesser.h"
 #include "generate/reply_text.h"
 #include "generate/sampler.h"
@@ -15,7 +16,7 @@
 
 namespace qnn_llama {
 
-// Allocates nothing for a token.
+// Allocates nothing for a token, though a constraint may.
 class Generator {
  public:
   Generator(const Manifest& manifest, const Tokenizer& tokenizer, Program& program,
@@ -35,7 +36,8 @@ class Generator {
   // in common with the cache is not fed again. `continuation` says that the reply goes on the
   // prompt's text. The reply lasts until the next call; `cancelled` is read between steps.
   qnn_llama_reply generate(const std::vector<int32_t>& prompt, const qnn_llama_request& request,
-                           bool continuation, const std::atomic<bool>& cancelled);
+                           bool continuation, const std::atomic<bool>& cancelled,
+                           const Extras& extras = {});
 
  private:
   using Stop = std::optional<qnn_llama_stop_reason>;
@@ -45,7 +47,8 @@ class Generator {
   void report_logits(int count);
   Stop decode_step();
   const Step& plan_decode(Tree& tree);
-  Stop accept(uint16_t* logits);
+  Stop accept(int row);
+  void report(int32_t id, std::string_view text);
   Stop limit() const;
   void emit(std::string_view text);
   bool cancelled() const { return refused_ || *cancelled_; }
@@ -55,6 +58,7 @@ class Generator {
   const int context_;
   Engine engine_;
   Sampler sampler_;
+  Logprobs logprobs_;
   std::optional<Guesser> guesser_;
   TextDecoder decoder_;
   ReplyText text_;
@@ -63,6 +67,7 @@ class Generator {
   // The turn in progress.
   std::vector<int32_t> ids_;  // prompt, then reply
   qnn_llama_request request_{};
+  const Extras* extras_ = nullptr;
   qnn_llama_reply reply_{};
   const std::atomic<bool>* cancelled_ = nullptr;
   bool refused_ = false;  // a callback asked to stop

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <utility>
 
 #include "base/bytes.h"
 #include "base/error.h"
@@ -32,9 +33,9 @@ Sampler::Sampler(int vocab_size, const LogitFormat& format)
       maxima_(block_count(vocab_size)),
       ranked_maxima_(maxima_.size()),
       candidates_(vocab_size),
-      penalized_(vocab_size) {}
+      uses_(vocab_size) {}
 
-void Sampler::configure(const qnn_llama_sampling& s) {
+void Sampler::configure(const qnn_llama_sampling& s, Penalties penalties, size_t prompt_size) {
   require(s.temperature >= 0 && std::isfinite(s.temperature), "temperature", s.temperature,
           "of 0 (greedy) or more");
   require(s.top_k >= 0, "top-k", s.top_k, "of 0 (off) or more");
@@ -42,18 +43,25 @@ void Sampler::configure(const qnn_llama_sampling& s) {
   require(s.min_p >= 0 && s.min_p <= 1, "min-p", s.min_p, "from 0 (off) to 1");
   require(s.repetition_penalty > 0 && std::isfinite(s.repetition_penalty), "the repetition penalty",
           s.repetition_penalty, "above 0; 1 is off");
+  require(std::abs(penalties.presence) <= 2, "the presence penalty", penalties.presence,
+          "from -2 to 2; 0 is off");
+  require(std::abs(penalties.frequency) <= 2, "the frequency penalty", penalties.frequency,
+          "from -2 to 2; 0 is off");
   settings_ = s;
+  penalties_ = penalties;
+  prompt_size_ = prompt_size;
   if (s.temperature == 0) return;
   const double nats = double(format_.scale) / s.temperature;  // of one quantization step
   reach_ = static_cast<int>(std::min(kNegligibleNats / nats, 65535.0));
-  for (int i = 0; i < 256; ++i) {
-    coarse_[i] = static_cast<float>(std::exp(-nats * i * 256));
-    fine_[i] = static_cast<float>(std::exp(-nats * i));
-  }
+  weights_ = Weights(nats);
 }
 
-int32_t Sampler::sample(uint16_t* logits, const std::vector<int32_t>& history) {
-  if (settings_.repetition_penalty != 1) penalize(logits, history);
+int32_t Sampler::sample(uint16_t* logits, const std::vector<int32_t>& history,
+                        const TokenMask* mask) {
+  if (settings_.repetition_penalty != 1 || penalties_.presence != 0 || penalties_.frequency != 0) {
+    penalize(logits, history);
+  }
+  if (mask) mask->apply(logits, vocab_size_);
   block_maxima(logits, vocab_size_, maxima_.data());
   const auto top = std::max_element(maxima_.begin(), maxima_.end());
   if (settings_.temperature == 0) {
@@ -62,7 +70,7 @@ int32_t Sampler::sample(uint16_t* logits, const std::vector<int32_t>& history) {
     return static_cast<int32_t>(id);
   }
 
-  size_t count = gather(logits, *top, std::max(*top - reach_, top_k_floor()));
+  size_t count = gather(logits, *top, std::max({*top - reach_, top_k_floor(), mask ? 1 : 0}));
   const auto first = candidates_.begin();
   if (const size_t k = settings_.top_k; k > 0 && k < count) {
     std::partial_sort(first, first + k, first + count);
@@ -77,16 +85,18 @@ int32_t Sampler::sample(uint16_t* logits, const std::vector<int32_t>& history) {
 }
 
 void Sampler::penalize(uint16_t* logits, const std::vector<int32_t>& history) {
+  for (size_t i = 0; i < history.size(); ++i) {
+    const size_t id = history[i];
+    if (id < vocab_size_) uses_[id] = std::max(uses_[id], 1u) + (i >= prompt_size_);
+  }
   const double penalty = settings_.repetition_penalty;
   for (const size_t id : history) {
-    if (id >= vocab_size_ || penalized_[id]) continue;
-    penalized_[id] = true;
+    if (id >= vocab_size_ || uses_[id] == 0) continue;
+    const uint32_t in_reply = std::exchange(uses_[id], 0) - 1;
     const double logit = logits[id] - format_.zero_point;
-    const double value = (logit > 0 ? logit / penalty : logit * penalty) + format_.zero_point;
+    double value = (logit > 0 ? logit / penalty : logit * penalty) + format_.zero_point;
+    if (in_reply) value -= (penalties_.presence + in_reply * penalties_.frequency) / format_.scale;
     logits[id] = static_cast<uint16_t>(std::clamp(value, 0.0, 65535.0) + 0.5);
-  }
-  for (const size_t id : history) {
-    if (id < vocab_size_) penalized_[id] = false;
   }
 }
 

@@ -1,28 +1,38 @@
 // Draws a token from quantized logits, without turning the row into floats.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <vector>
 
+#include "base/token_mask.h"
+#include "generate/weights.h"
 #include "model/manifest.h"
 #include "qnn_llama.h"
 
 namespace qnn_llama {
 
-// Applies repetition penalty, temperature, top-k, top-p and min-p in the order of `transformers`.
+// OpenAI's, in nats: a token loses `presence` if the reply has it, and `frequency` for each time.
+struct Penalties {
+  double presence = 0, frequency = 0;
+};
+
+// Applies the penalties, temperature, top-k, top-p and min-p in the order of `transformers`.
 // Of equal logits the lower id ranks first. Allocates only when constructed.
 class Sampler {
  public:
   // Ids from `vocab_size` up are padding, and never drawn.
   Sampler(int vocab_size, const LogitFormat& format);
 
-  // Throws Error if a setting is out of range.
-  void configure(const qnn_llama_sampling& settings);
+  // Throws Error if a setting is out of range. A history's reply follows its first `prompt_size`
+  // ids.
+  void configure(const qnn_llama_sampling& settings, Penalties penalties = {},
+                 size_t prompt_size = 0);
 
-  // The token to follow `history`. The penalty is written into `logits`. The random number depends
-  // on the seed and the position alone, so guessing or restoring a conversation changes no draw.
-  int32_t sample(uint16_t* logits, const std::vector<int32_t>& history);
+  // The token to follow `history`, among those of `mask` if given, which must not be empty. The
+  // penalties and the mask are written into `logits`. The random number depends on the seed and the
+  // position alone, so guessing or restoring a conversation changes no draw.
+  int32_t sample(uint16_t* logits, const std::vector<int32_t>& history,
+                 const TokenMask* mask = nullptr);
 
  private:
   // The distance below the largest logit, then the id: the likeliest candidate is the smallest.
@@ -35,18 +45,19 @@ class Sampler {
   int32_t draw(size_t count, double uniform) const;
   double mass(size_t count) const;
   // The probability, relative to the likeliest token's.
-  float weight(Candidate candidate) const {
-    return coarse_[candidate >> 40] * fine_[candidate >> 32 & 0xFF];
-  }
+  float weight(Candidate candidate) const { return weights_(candidate >> 32); }
 
   const size_t vocab_size_;
   const LogitFormat format_;
   qnn_llama_sampling settings_{};
-  std::array<float, 256> coarse_{}, fine_{};  // weights for a distance's high and low byte
-  int reach_ = 0;                             // beyond this distance a weight is negligible
+  Penalties penalties_;
+  size_t prompt_size_ = 0;
+  Weights weights_;
+  int reach_ = 0;  // beyond this distance a weight is negligible
   std::vector<uint16_t> maxima_, ranked_maxima_;
   std::vector<Candidate> candidates_;
-  std::vector<bool> penalized_;
+  std::vector<uint32_t>
+      uses_;  // while penalizing: 0 for an unused id, else 1 + its uses in the reply
 };
 
 }  // namespace qnn_llama

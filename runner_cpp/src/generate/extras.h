@@ -1,0 +1,40 @@
+// What a chat request adds to a qnn_llama_request.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string_view>
+
+#include "generate/logprobs.h"
+#include "generate/sampler.h"
+
+namespace qnn_llama {
+
+class Constraint;
+
+// Lasts as long as the callback that gets it.
+struct DrawnToken {
+  int32_t id;
+  // The characters that the token completes, before stop strings cut anything. Empty for a control
+  // token and for a stop id; Tokenizer::bytes() has their text.
+  std::string_view text;
+  // These are set only if Extras::top_logprobs is.
+  float logprob = 0;
+  const TokenLogprob* top = nullptr;  // the likeliest first
+  size_t top_count = 0;               // less than asked for, where a constraint allows fewer
+};
+
+struct Extras {
+  Penalties penalties;
+  // Must have been started for this reply.
+  Constraint* constraint = nullptr;
+  // Asks for logprobs, with this many alternatives for each token: 0 to Logprobs::kMaxTop.
+  std::optional<int> top_logprobs;
+  // Called for each token, the stop id included, before the request's on_text gets its text.
+  // Returning false ends the reply as cancelled.
+  std::function<bool(const DrawnToken&)> on_token;
+};
+
+}  // namespace qnn_llama

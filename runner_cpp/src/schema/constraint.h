@@ -1,0 +1,44 @@
+// Keeps a reply within its rules, by saying which tokens may come next.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "base/token_mask.h"
+#include "schema/rules.h"
+#include "text/tokenizer.h"
+
+namespace qnn_llama {
+
+// Keep one for a session: it makes its tables of the vocabulary in the first start(), and compiles
+// schemas only when they differ from those of the last reply.
+class Constraint {
+ public:
+  // Costs nothing yet. `tokenizer` must outlive this object.
+  Constraint(const Tokenizer& tokenizer, int vocab_size, std::vector<int32_t> stop_ids);
+  ~Constraint();
+
+  // Begins a reply. Throws Error(Code::kInvalidArgument) for a schema that has a keyword which
+  // cannot be enforced, is too large or fits nothing, and for a tool choice that names no tool.
+  void start(const ReplyRules& rules);
+
+  // The tokens that may come next, until the next call; null if all may.
+  const TokenMask* allowed();
+  // Moves past one of them, other than a stop id.
+  void accept(int32_t id);
+  // Writes up to `limit` tokens that spell what must come next, and returns their number. They are
+  // guesses, since the model may cut that text into other tokens, or space it differently.
+  size_t forced(int32_t* out, size_t limit);
+
+ private:
+  class Reply;
+
+  const Tokenizer& tokenizer_;
+  const int vocab_size_;
+  const std::vector<int32_t> stop_ids_;
+  std::unique_ptr<Reply> reply_;
+};
+
+}  // namespace qnn_llama

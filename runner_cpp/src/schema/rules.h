@@ -1,0 +1,40 @@
+// What a reply may be. See docs/schemas.md.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "text/chat.h"
+
+namespace qnn_llama {
+
+// A reply is its thinking, if any, and then content or tool calls. Free content may also come
+// before calls. Markers count by their text, whichever tokens spell them, control tokens included.
+// Inside a call's JSON strings they are plain text.
+struct ReplyRules {
+  enum class Content { kFree, kJsonObject, kSchema };
+  enum class ToolChoice { kNone, kAuto, kRequired, kNamed };
+  struct Tool {
+    std::string name;
+    Json parameters;  // a schema; null for a tool that takes none
+  };
+
+  // If set, the reply may open with thinking. Leave it unset where thinking is switched off.
+  std::optional<ThinkingFormat> thinking;
+  bool starts_in_thinking = false;  // the prompt ends after thinking->open
+
+  Content content = Content::kFree;
+  Json schema;  // for kSchema
+
+  std::vector<Tool> tools;  // without any, the fields below do not count
+  // A call always starts with its "name". Where the format has no `open`, a reply that starts with
+  // `{"name"`, after any white space and control tokens, is a call.
+  ToolFormat tool_format{};
+  ToolChoice tool_choice = ToolChoice::kAuto;
+  std::string tool_name;  // for kNamed, which makes exactly one call
+  bool parallel = true;   // several calls, if tool_format allows them too
+};
+
+}  // namespace qnn_llama
