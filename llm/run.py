@@ -1,52 +1,89 @@
-"""Generates text on this computer's HTP emulator, after exporting the model if need be.
+"""Generates text on this computer, after exporting the model if need be.
 
 Every flag not named here goes to qnn_llama_runner: see its --help.
 """
 
+import argparse
+import ctypes
+import os
 import signal
 import subprocess
 from pathlib import Path
 from subprocess import DEVNULL
 
-from llm.base import cache, cli, console
-from llm.base.native import runner_path
+from llm.base import cache, cli, console, noise
+from llm.base.native import command_path, runner_path
+from llm.base.plugins import load_plugins
 from llm.export import export
 from llm.qnn.socs import DEFAULT_SOC
 from llm.quant.scheme import SCHEMES
 
 
-def main() -> int:
-    parser = cli.parser("run", __doc__, 'smollm2-135m --prompt "What is a comet?" --max-tokens 8')
+def _parser() -> argparse.ArgumentParser:
+    parser = cli.parser("run", __doc__, "smollm2-135m.pte --backend sim --chat")
     add = parser.add_argument
     add("model", help="a .pte, or whatever llm.export takes; it comes first")
-    add("--scheme", choices=SCHEMES, help="for the export")
-    add("--checkpoint", metavar="PATH", help="for the export")
+    add(
+        "--backend",
+        choices=("htp", "sim"),
+        default="htp",
+        help="the HTP emulator (default, slow), or the simulation (fast, takes device builds too)",
+    )
     add("--context", type=cli.positive, metavar="N", help="for the export, or the runner")
+    add("--scheme", choices=SCHEMES, help="for the export")
     add("--no-check", dest="check", action="store_false", help="for the export")
+    add = parser.add_argument_group("for the export, or to simulate a .pte").add_argument
+    add("--checkpoint", metavar="PATH")
+    cli.add_files(add, "--calibration", "the export's calibration text")
+    cli.add_plugins(add, "Python that registers a block, rules or op packages")
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
     args, flags = parser.parse_known_args()
     runner, options = runner_path(), vars(args)
-    model = options.pop("model")
-    if model.endswith(".pte"):
+    model, simulate = options.pop("model"), options.pop("backend") == "sim"
+    if exported := model.endswith(".pte"):
         if context := options.pop("context"):
             flags = ["--context", str(context), *flags]
-        if options != {name: parser.get_default(name) for name in options}:
+        unused = ("scheme", "check") if simulate else options
+        if any(options[name] != parser.get_default(name) for name in unused):
             parser.error(f"{model} is already exported, so it takes no flag for the export")
-        return _generate([runner, "--model", model, *flags])
-    # A mistyped flag should not wait for the export.
+        if not simulate:
+            return _emulate(Path(model), flags)
+    # A mistyped flag should not wait for the export or the weights.
     if status := subprocess.call([runner, "--version", *flags], stdin=DEVNULL, stdout=DEVNULL):
         return status
+    if exported:
+        return _simulate(Path(model), flags, args)
     # The work of an export is cached, so a second run only writes the file again.
     with cache.scratch() as folder:
-        path = export(model, folder / "model.pte", soc=DEFAULT_SOC, emulator=True, **options)
-        console.say("The emulator is slow: it takes seconds for each token of a real model.")
-        return _generate([runner, "--model", path, *flags])
+        path = folder / "model.pte"
+        export(model, path, soc=DEFAULT_SOC, emulator=not simulate, **options)
+        if simulate:
+            return _simulate(path, flags, args)
+        console.say("The emulator takes seconds for each token; --backend sim is far faster.")
+        return _emulate(path, flags)
 
 
-def _generate(command: list[str | Path]) -> int:
+def _emulate(path: Path, flags: list[str]) -> int:
     """Ctrl-C is left to the runner, which finishes its step and saves the conversation."""
     signal.signal(signal.SIGINT, lambda *_: None)
-    status = subprocess.call(command)
+    status = subprocess.call([runner_path(), "--model", path, *flags])
     return status if status >= 0 else 128 - status
+
+
+def _simulate(path: Path, flags: list[str], args: argparse.Namespace) -> int:
+    """The runner's command runs in this process, where it takes over the signals."""
+    command = ctypes.CDLL(str(command_path()))
+    with noise.logged():
+        from llm.pipeline.backend import simulated
+    load_plugins(args.plugins)
+    words = [os.fsencode(word) for word in ("qnn_llama_runner", "--model", path, *flags)]
+    with simulated(path, args.checkpoint, args.calibration):
+        console.say("This is the simulation, whose speed says nothing of a device.")
+        return int(command.main(len(words), (ctypes.c_char_p * (len(words) + 1))(*words)))
 
 
 if __name__ == "__main__":

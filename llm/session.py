@@ -1,5 +1,6 @@
 """A thin binding of the runner's C API. docs/runner.md describes both."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -9,10 +10,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from llm.base import noise
 from llm.base.native import c_struct, library_path
 from llm.errors import UserError
 
@@ -107,6 +110,9 @@ class Session:
         checksum: bool = True,
         performance_mode: str | None = None,
         verbose: bool = False,
+        backend: str = "htp",
+        checkpoint: str | os.PathLike[str] | None = None,
+        calibration: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
         options = _Options(
             system_prompt=None if system is None else _c_string(system),
@@ -120,8 +126,10 @@ class Session:
             verbose=verbose,
         )
         self._handle = c_void_p()
-        _check(_library().qnn_llama_open(os.fsencode(model), byref(options), byref(self._handle)))
-        self._close = weakref.finalize(self, _library().qnn_llama_close, self._handle)
+        with _backend(backend, model, checkpoint, calibration) as kept:
+            path = os.fsencode(model)
+            _check(_library().qnn_llama_open(path, byref(options), byref(self._handle)))
+        self._close = weakref.finalize(self, _close, self._handle, kept)
         self._generating = 0
         info = _Info()
         self._call("get_info_sized", info)
@@ -264,6 +272,37 @@ class Session:
                 if not (turn and turn.done()):  # or it would cancel the next turn
                     self.cancel()
                 raise
+
+
+def _backend(
+    name: str,
+    model: str | os.PathLike[str],
+    checkpoint: str | os.PathLike[str] | None,
+    calibration: Sequence[str | os.PathLike[str]],
+) -> contextlib.AbstractContextManager[object]:
+    """Within it sessions open on that backend. They keep what it yields until they close."""
+    if name == "sim":
+        return _simulation().simulated(
+            Path(model), checkpoint and os.fspath(checkpoint), [*map(Path, calibration)]
+        )
+    if name != "htp":
+        raise UserError(f"there is no backend '{name}'", "choose 'htp' or 'sim'")
+    if checkpoint or calibration:
+        raise UserError(
+            "only the simulation takes a checkpoint or calibration", "add backend='sim'"
+        )
+    return contextlib.nullcontext()
+
+
+@functools.cache
+def _simulation() -> Any:
+    with noise.logged():
+        from llm.pipeline import backend  # slow to import
+    return backend
+
+
+def _close(handle: c_void_p, _kept: object) -> None:
+    _library().qnn_llama_close(handle)
 
 
 @functools.cache

@@ -54,7 +54,7 @@ endif()
 add_library(qnn_llama SHARED src/c_api.cpp
   src/backend/htp_binary.cpp src/backend/htp_program.cpp src/backend/npu.cpp src/backend/power.cpp
   src/backend/process.cpp src/backend/qnn_libraries.cpp src/backend/qnn_log.cpp
-  src/backend/shared_memory.cpp)
+  src/backend/shared_memory.cpp src/backend/simulation.cpp)
 add_library(qnn_llama::qnn_llama ALIAS qnn_llama)
 target_include_directories(qnn_llama INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
@@ -72,13 +72,24 @@ else()
   target_sources(qnn_llama PRIVATE src/backend/no_executorch.cpp)
 endif()
 
-add_executable(qnn_llama_runner src/cli/flags.cpp src/cli/main.cpp src/cli/outputs.cpp
+add_library(qnn_llama_cli OBJECT src/cli/flags.cpp src/cli/main.cpp src/cli/outputs.cpp
   src/cli/report.cpp src/cli/signals.cpp src/cli/text_reader.cpp)
-target_compile_definitions(qnn_llama_runner PRIVATE QNN_LLAMA_VERSION="${PROJECT_VERSION}")
-target_link_libraries(qnn_llama_runner PRIVATE qnn_llama qnn_llama_text qnn_llama_base)
+target_compile_definitions(qnn_llama_cli PRIVATE QNN_LLAMA_VERSION="${PROJECT_VERSION}")
+target_link_libraries(qnn_llama_cli PUBLIC qnn_llama qnn_llama_text qnn_llama_base)
+add_executable(qnn_llama_runner)
+target_link_libraries(qnn_llama_runner PRIVATE qnn_llama_cli)
 # The library is checked for undefined symbols as it is linked. A cross linker would look for
 # ExecuTorch's libraries again, and not find them.
 target_link_options(qnn_llama_runner PRIVATE LINKER:--allow-shlib-undefined)
+
+# The same command as a library: `llm.run --backend sim` calls its main() in Python's process.
+if(NOT CMAKE_CROSSCOMPILING)
+  add_library(qnn_llama_command MODULE)
+  target_link_libraries(qnn_llama_command PRIVATE qnn_llama_cli)
+  add_dependencies(qnn_llama_runner qnn_llama_command)
+  set_target_properties(qnn_llama_command PROPERTIES INSTALL_RPATH "$ORIGIN")
+  install(TARGETS qnn_llama_command LIBRARY DESTINATION lib)
+endif()
 
 # A device has all files in one folder. In the wheel the prefix is site-packages/llm/_native.
 set_target_properties(qnn_llama_runner PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../lib")

@@ -80,6 +80,14 @@ def read_trailer(path: Path, verify: bool = False) -> dict[str, Any]:
         raise UserError(f"{path} has a damaged manifest: {TOO_DEEP}", AGAIN)
 
 
+def read_identity(path: Path) -> int:
+    """The checksum that the footer states."""
+    read_trailer(path)  # refuses what has no footer
+    with path.open("rb") as file:
+        file.seek(-_FOOTER.size, os.SEEK_END)
+        return int(_FOOTER.unpack(file.read())[3])
+
+
 def read_section(path: Path, name: str) -> bytes:
     place = read_trailer(path)["sections"][name]
     with path.open("rb") as file:

@@ -30,6 +30,11 @@ def library_path() -> Path:
     return _find("lib/libqnn_llama.so")
 
 
+def command_path() -> Path:
+    """The runner as a library, whose `main` runs in the caller's process."""
+    return _find("lib/libqnn_llama_command.so")
+
+
 def c_struct(**fields: Any) -> Any:
     """A ctypes structure with these fields."""
     return type("Struct", (ctypes.Structure,), {"_fields_": list(fields.items())})

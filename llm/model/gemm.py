@@ -60,6 +60,29 @@ class Rough:
         return _onednn(x.bfloat16(), self._converted[weight]).float()
 
 
+class Packed:
+    """`x @ weight.T` for weights that stay in memory, as 8-bit integers and a scale for each row.
+
+    float16 holds such integers exactly, and FBGEMM widens them as it multiplies in float32. That
+    halves the memory, and for a few rows it is twice as fast as `exact`.
+    """
+
+    def __init__(self) -> None:
+        self._matrices: dict[Tensor, tuple[Any, Tensor]] = {}
+
+    def add(self, integers: Tensor, scales: Tensor) -> Tensor:
+        """Returns a tensor without storage, to give as the weight."""
+        weight = torch.empty_like(integers, device="meta")
+        self._matrices[weight] = torch.ops.quantized.linear_prepack_fp16(integers, None), scales
+        return weight
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        if not weight.is_meta:
+            return exact(x, weight)
+        matrix, scales = self._matrices[weight]
+        return torch.ops.quantized.linear_dynamic_fp16(x, matrix).mul_(scales)
+
+
 def _onednn(x: Tensor, weight: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     product = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")

@@ -38,13 +38,17 @@ class Node:
 
     def __post_init__(self) -> None:
         self._sources: list[Node] = []
+        self._flat = False
         self.arguments(self._sources.append)
+        self._flat = self._sources == [a for a in self.args if isinstance(a, Node)]
 
     def sources(self) -> list["Node"]:
         return self._sources
 
     def arguments(self, value: Callable[["Node"], Any]) -> tuple[Any, Any]:
         """`args` and `kwargs` with `value(node)` in place of each node."""
+        if self._flat:  # as most are, and this is several times as fast
+            return tuple([value(a) if isinstance(a, Node) else a for a in self.args]), self.kwargs
         both: Any = (self.args, self.kwargs)
         both = map_aggregate(both, lambda a: value(a) if isinstance(a, Node) else a)
         return both[0], both[1]
@@ -59,6 +63,10 @@ class Graph:
         for node in nodes:
             for source in node.sources():
                 self.users[source].append(node)
+        self.last_uses: dict[Node, list[Node]] = {node: [] for node in nodes}
+        for source, users in self.users.items():
+            if users and source not in outputs:
+                self.last_uses[users[-1]].append(source)
 
     def of(self, op: str) -> Iterator[Node]:
         return (node for node in self.nodes if node.op == op)

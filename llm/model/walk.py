@@ -36,9 +36,8 @@ class Walk:
         for node in self.graph.nodes:
             value = self.values[node] if node.op == "input" else self.compute(node)
             self.values[node] = self._visited(node, value)
-            for source in node.sources():
-                if self.graph.users[source][-1] is node and source not in self.graph.outputs:
-                    self.values.pop(source, None)
+            for source in self.graph.last_uses[node]:
+                del self.values[source]
         return [self.values[node] for node in self.graph.outputs]
 
     def _visited(self, node: Node, value: Any) -> Any:

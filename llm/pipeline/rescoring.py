@@ -23,10 +23,11 @@ class RescoredHead:
         self.mean_row = self._stored["mean_row"]  # which the estimates lack
         self.shares_embedding = not within(ROWS, self._stored)
         self.table = within(ROWS, self._stored) or load(quantized.entries.embedding)
+        small = {n: t for n, t in self._stored.items() if n.partition(".")[0] not in (HEAD, ROWS)}
+        self._weights = restore(small)
 
     def queries(self, x: Tensor, visit: Visit | None = None) -> Tensor:
-        small = {n: t for n, t in self._stored.items() if n.partition(".")[0] not in (HEAD, ROWS)}
-        return Walk(self.graph, restore(small), [x], visit).run()[0]
+        return Walk(self.graph, self._weights, [x], visit).run()[0]
 
     def rescorer(self, encodings: Encodings) -> Rescorer:
         """Its offsets make the rows exact for the mean query, which halves their KL."""

@@ -48,14 +48,22 @@ class Encoding:
         """`x` as it comes back from being stored."""
         return self._steps(x).mul_(self.scale)
 
+    def encode(self, x: Tensor) -> Tensor:
+        """The integers that stand for `x`, still as floats."""
+        return self._steps(x).add_(self.zero_point)
+
+    def decode(self, integers: Tensor) -> Tensor:
+        """`integers` has an integer type."""
+        return integers.float().sub_(self.zero_point).mul_(self.scale)
+
     def to_bytes(self, x: Tensor) -> bytes:
-        return (self._steps(x) + self.zero_point).numpy().astype(f"<u{self.bits // 8}").tobytes()
+        return self.encode(x).numpy().astype(f"<u{self.bits // 8}").tobytes()
 
     def from_bytes(self, data: bytes) -> Tensor:
         import torch
 
-        steps = torch.frombuffer(bytearray(data), dtype=getattr(torch, f"uint{self.bits}"))
-        return (steps.float() - self.zero_point) * self.scale
+        kind = getattr(torch, f"uint{self.bits}")
+        return self.decode(torch.frombuffer(bytearray(data), dtype=kind))
 
 
 UNIT = Encoding(16, 2.0**-16, 0)  # HTP fixes this one for softmax and sigmoid

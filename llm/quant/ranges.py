@@ -135,6 +135,18 @@ class Observer:
         return min((Encoding.covering(low, high * s, bits) for s in shares), key=noise)
 
 
+def rearranged(graph: Graph, encodings: Encodings) -> Encodings:
+    """A block's encodings for another arrangement of it. The ops that only move values have other
+    names there, or the same names in other places, so they take their sources' encoding."""
+    found: Encodings = {}
+    for node in graph.nodes:
+        moved = {found[source.name] for source in node.sources() if source.name in found}
+        keeps = node.op in MOVES and node.op not in CONVERSIONS and len(moved) < 2
+        if encoding := next(iter(moved), None) if keeps else encodings.get(node.name):
+            found[node.name] = encoding
+    return found
+
+
 def masked(scores: Encoding) -> Encoding:
     """For scores plus mask. Hidden scores saturate at its bottom."""
     return Encoding.covering(scores.low - MASK_MARGIN, scores.high, 16)

@@ -5,6 +5,7 @@
 #include "backend/htp_program.h"
 #include "backend/process.h"
 #include "backend/qnn_libraries.h"
+#include "backend/simulation.h"
 #include "base/error.h"
 #include "caller_structs.h"
 #include "printable.h"
@@ -21,6 +22,7 @@ using qnn_llama::write_struct;
 struct qnn_llama_session : qnn_llama::Session {
   using Session::Session;
   std::atomic<bool> busy{false};
+  const bool simulated = qnn_llama::simulating();
 };
 
 namespace {
@@ -72,8 +74,10 @@ qnn_llama_status exclusive(qnn_llama_session* session, const void* argument, Act
 template <typename Source>
 qnn_llama_session* open_session(const Source& source, const qnn_llama_options* given, size_t size) {
   const qnn_llama_options options = given ? read_struct(given, size) : qnn_llama_options{};
-  auto model = std::make_unique<const qnn_llama::Model>(source, !options.no_checksum);
-  auto program = options.tokenize_only ? nullptr : qnn_llama::open_program(*model, options);
+  auto model = std::make_unique<qnn_llama::Model>(source, !options.no_checksum);
+  auto program = options.tokenize_only     ? nullptr
+                 : qnn_llama::simulating() ? qnn_llama::open_simulation(*model)
+                                           : qnn_llama::open_program(*model, options);
   return new qnn_llama_session(std::move(model), std::move(program), options);
 }
 
@@ -105,7 +109,7 @@ qnn_llama_status qnn_llama_get_info_sized(size_t info_size, const qnn_llama_sess
                                           qnn_llama_info* info) {
   return guarded({session, info}, [&] {
     write_struct({session->context(), session->model().manifest.logits.count, session->chat(),
-                  qnn_llama::kEmulated, session->notes()},
+                  qnn_llama::kEmulated && !session->simulated, session->notes()},
                  info, info_size);
   });
 }

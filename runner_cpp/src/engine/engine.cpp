@@ -53,7 +53,7 @@ void Engine::run(const Step& shape, const int32_t* ids, int count, Place place) 
                   rows.table.data() + (past() + depth) * rows.row_bytes, rows.row_bytes);
     }
   }
-  for (const BoundMethod& call : step.calls) call.run();
+  for (const BoundMethod& call : step.calls) call.run(count);
 }
 
 void Engine::run(Chunk chunk, const int32_t* ids) {
@@ -83,7 +83,7 @@ int Engine::run_head(int first, int count) {
   const BoundMethod& head = workspace_.heads[index];
   const size_t row = workspace_.hidden_bytes;
   std::memmove(head.inputs[0], bound().output + first * row, count * row);
-  head.run();
+  head.run(count);
   std::fill(rescored_.begin(), rescored_.end(), false);
   return count;
 }

@@ -37,6 +37,10 @@ class Method {
   // buffers is prepared before it is run.
   virtual void prepare(char* const* /*inputs*/, char* const* /*outputs*/) {}
   virtual void run(char* const* inputs, char* const* outputs) = 0;
+  // Only the first `rows` tokens are in use. A graph computes all of them anyway.
+  virtual void run_rows(int /*rows*/, char* const* inputs, char* const* outputs) {
+    run(inputs, outputs);
+  }
 
   std::vector<size_t> input_bytes;
   std::vector<size_t> output_bytes;

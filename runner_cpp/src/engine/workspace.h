@@ -19,7 +19,7 @@ struct BoundMethod {
   std::vector<char*> outputs;
 
   void prepare() const { method->prepare(inputs.data(), outputs.data()); }
-  void run() const { method->run(inputs.data(), outputs.data()); }
+  void run(int rows) const { method->run_rows(rows, inputs.data(), outputs.data()); }
 };
 
 // A `rows:` buffer, and the section that fills it.
