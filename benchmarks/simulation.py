@@ -2,14 +2,17 @@
 
     python benchmarks/simulation.py x.pte
 
-Both get the same prompt and torch's threads. Reading the prompt is not counted.
+Both get the same prompt, which is model-written, and torch's threads. Reading the prompt is not
+counted. On a busy computer, set OMP_NUM_THREADS=1 and go by the CPU's time.
 """
 
-import statistics
+import functools
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -21,38 +24,53 @@ PROMPT = "Why do some birds migrate while others stay? Answer at length."
 TOKENS, ROUNDS = 48, 3
 
 
+def speeds(decode: Callable[[], int]) -> list[float]:
+    """Tokens a second, by the clock and by the CPU's time."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    tokens = decode()
+    return [tokens / (time.perf_counter() - wall), tokens / (time.process_time() - cpu)]
+
+
 @torch.inference_mode()
-def float_speed(model: torch.nn.Module, prompt: list[int]) -> float:
-    """A bare loop, which is faster than `generate`."""
-    result = model(torch.tensor([prompt]))
-    start = time.perf_counter()
-    for _ in range(TOKENS - 1):
-        result = model(result.logits[:, -1:].argmax(-1), past_key_values=result.past_key_values)
-    return (TOKENS - 1) / (time.perf_counter() - start)
+def in_float(model: torch.nn.Module, prompt: list[int]) -> list[float]:
+    cache = model(torch.tensor([prompt[:-1]])).past_key_values
+
+    def decode() -> int:  # a bare loop, without the overhead of `generate`
+        token = torch.tensor([prompt[-1:]])
+        for _ in range(TOKENS):
+            token = model(token, past_key_values=cache).logits.argmax(-1)
+        return TOKENS
+
+    return speeds(decode)
 
 
-def simulated_speed(session: llm.Session) -> float:
-    session.reset()
-    reply = session.generate(PROMPT, max_tokens=TOKENS, temperature=0, repetition_penalty=1)
-    return (len(reply.output_ids) - 1) / reply.decode_ms * 1000
+def simulated(session: llm.Session, prompt: list[int]) -> list[float]:
+    generate = functools.partial(session.generate, prompt, temperature=0, repetition_penalty=1)
+    session.reset()  # or the guesser would know the reply
+    generate(max_tokens=0)
+    return speeds(lambda: len(generate(max_tokens=TOKENS).output_ids))
 
 
 def main(path: Path) -> None:
     source = read_manifest(path).model.source
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     with (
         llm.Session(path, backend="sim") as guessing,
         llm.Session(path, backend="sim", guess=False) as plain,
     ):
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         prompt = plain.generate(PROMPT, max_tokens=0).prompt_ids
         rounds = [
-            (float_speed(model, prompt), simulated_speed(guessing), simulated_speed(plain))
+            (in_float(model, prompt), simulated(guessing, prompt), simulated(plain, prompt))
             for _ in range(ROUNDS)
         ]
-    speeds = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    medians = np.median(rounds, axis=0)
     names = "transformers, float32", "simulation", "simulation, no guesses"
-    rows = [(n, f"{s:.1f}", f"{s / speeds[0]:.2f}") for n, s in zip(names, speeds, strict=True)]
-    print(console.table((f"{torch.get_num_threads()} thread(s)", "tokens/s", "of float"), *rows))
+    rows = [
+        (name, *(f"{x:.1f} ({ratio:.2f})" for x, ratio in zip(own, own / medians[0], strict=True)))
+        for name, own in zip(names, medians, strict=True)
+    ]
+    header = f"{torch.get_num_threads()} thread(s)", "tokens/s (of float's)", "by the CPU's time"
+    print(console.table(header, *rows))
 
 
 if __name__ == "__main__":
