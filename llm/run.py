@@ -80,7 +80,7 @@ def _simulate(path: Path, flags: list[str], args: argparse.Namespace) -> int:
     with noise.logged():
         from llm.pipeline.backend import simulated
     load_plugins(args.plugins)
-    words = [os.fsencode(word) for word in ("qnn_llama_runner", "--model", path, *flags)]
+    words = [os.fsencode(word) for word in ("qnn_llama_runner", "--model", str(path), *flags)]
     with simulated(path, args.checkpoint, args.calibration):
         console.say("This is the simulation, whose speed says nothing of a device.")
         return int(command.main(len(words), (ctypes.c_char_p * (len(words) + 1))(*words)))

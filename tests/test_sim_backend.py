@@ -1,6 +1,5 @@
 """The simulation behind the runner's session, against the emulator and llm.eval's simulation."""
 
-import gc
 import json
 import signal
 import subprocess
@@ -13,6 +12,7 @@ import pytest
 import torch
 from quant_support import IDS, simulated_logits, simulation_of
 from tiny import TOKENS
+from variant_support import gated, variant
 
 from llm import Session, UserError
 from llm.artifact.manifest import read_manifest
@@ -61,10 +61,16 @@ def test_a_file_of_format_1_whose_weights_are_not_cached(tmp_path, monkeypatch):
     assert agree(simulated_logits(reopen(pte, read_manifest(pte), str(checkpoint))), found, 55)
 
 
-@pytest.mark.parametrize(("family", "scheme"), [("qwen2", "16a4w"), ("smollm3", "16a16w")])
-def test_each_row_of_a_tree_sees_only_its_ancestors(tiny_model, family, scheme):
+@pytest.mark.parametrize(
+    ("family", "scheme", "activation"),
+    [("qwen2", "16a4w", None), ("smollm3", "16a16w", None), ("qwen3", "16a8w", torch.tanh)],
+)
+def test_each_row_of_a_tree_sees_only_its_ancestors(tiny_model, family, scheme, activation):
     """The slots after the prefix and the unused rows hold junk, which must not be read."""
-    simulation = simulation_of(tiny_model(family), scheme=scheme, calibration_tokens=512)
+    block = variant(gated(activation)) if activation else "standard"
+    simulation = simulation_of(
+        tiny_model(family), scheme=scheme, block=block, calibration_tokens=512
+    )
     model, config = Resident(simulation), simulation.quantized.model.config
     paths, tokens, slots = [[0], [0, 1], [0, 2], [0, 2, 3], [0, 1, 4]], 8, 6
     ids = torch.tensor([*IDS[:5], -1, -1, -1], dtype=torch.int32)
@@ -98,7 +104,6 @@ def test_sessions_share_one_simulation_and_run_at_once(tiny_pte):
     assert len({tuple(reply.output_ids) for reply in replies}) == 1
     for opened in sessions:
         opened.close()
-    gc.collect()
     assert len(backend._loaded) == before
     with pytest.raises(UserError, match="emulator"):  # this thread is back on QNN
         Session(pte)

@@ -28,6 +28,12 @@ def grouped(x: Tensor, weight: Tensor) -> Tensor:
     return y.transpose(0, 1).reshape(*x.shape[:-1], -1)
 
 
+def batched(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. Where stacked heads share one `b`, torch would run a tiny product for each token."""
+    shared = a.dim() == b.dim() == 4 and b.shape[:2] == (1, 1) and a.shape[1] > 1
+    return a @ (b[0, 0] if shared else b)
+
+
 class _WithGradient(torch.autograd.Function):
     """oneDNN's product has no gradient of its own. This gives that of `x`."""
 

@@ -65,6 +65,8 @@ class Walk:
         if isinstance(node.module, torch.nn.RMSNorm):
             gain = self.weights[f"{node.name}.weight"]
             return torch.rms_norm(args[0], gain.shape, gain, node.module.eps)
+        if node.op == "matmul" and not kwargs:
+            return gemm.batched(*args)
         return node.call(*args, **kwargs)
 
 

@@ -49,8 +49,10 @@ def simulator(
     encodings: Encodings, stored: Stored | None = None, round_sums: bool = False
 ) -> Visit:
     """With a block's `stored` weights, it also truncates the sums of the linear layers."""
-    rounding_of = functools.cache(functools.partial(rounding, encodings, stored, round_sums))
+    return applying(functools.cache(functools.partial(rounding, encodings, stored, round_sums)))
 
+
+def applying(rounding_of: Callable[[Node], Rounding | None]) -> Visit:
     def visit(node: Node, x: Tensor) -> Tensor:
         own = rounding_of(node)
         return own(x) if own else x
