@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import functools
+import inspect
+import json
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ import numpy as np
 
 from llm.base import noise
 from llm.base.native import c_struct, library_path
+from llm.base.streams import iterate
 from llm.errors import UserError
 
 _Callback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
@@ -94,6 +97,22 @@ class Reply:
     decode_ms: float
 
 
+class _Callbacks:
+    """An exception cannot cross C. So it cancels the turn, and is kept for its end."""
+
+    failure: BaseException | None = None
+
+    def wrap(self, handler: Callable[[int, int], object]) -> Any:
+        def call(_: int, data: int, size: int) -> bool:
+            try:
+                handler(data, size)
+            except BaseException as failure:
+                self.failure = self.failure or failure
+            return self.failure is not None
+
+        return _Callback(call)
+
+
 class Session:
     """A conversation with a `.pte`. Close it, or use it in a `with` statement."""
 
@@ -131,12 +150,55 @@ class Session:
             _check(_library().qnn_llama_open(path, byref(options), byref(self._handle)))
         self._close = weakref.finalize(self, _close, self._handle, kept)
         self._generating = 0
+        self._streams: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         info = _Info()
         self._call("get_info_sized", info)
         self.context: int = info.context
         self.logit_count: int = info.logit_count
         for note in info.notes.decode(errors="replace").splitlines():
             warnings.warn(note, stacklevel=2)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        think: bool | None = None,
+        on_chunk: Callable[[dict[str, Any]], object] | None = None,
+        **request: Any,
+    ) -> Any:
+        """Answers a request in OpenAI's format, whose other keys are keywords. See docs/chat.md.
+
+        Returns the `chat.completion` as a dict or, with `stream=True`, an iterator of its chunks.
+        `think` is short for `chat_template_kwargs={"enable_thinking": think}`.
+        """
+        if think is not None:
+            given = request.get("chat_template_kwargs") or {}
+            request["chat_template_kwargs"] = {**given, "enable_thinking": think}
+        try:
+            text = json.dumps(request | {"messages": messages}, ensure_ascii=False, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UserError(
+                f"the request is not JSON: {error}", "use only dicts, lists, strings and numbers"
+            ) from error
+        if request.get("stream") is not True:
+            return self._chat(text, on_chunk)
+        if on_chunk:
+            raise UserError("stream=True yields the chunks itself", "leave out on_chunk or stream")
+        stream = iterate(functools.partial(self._chat, text), self.cancel)
+        self._streams.add(stream)
+        return stream
+
+    def tokenize(self, text: str, *, controls: bool = False) -> list[int]:
+        """With `controls`, a control token that is spelt out becomes that token."""
+        data, ids, count = text.encode(errors="replace"), POINTER(c_int32)(), c_size_t()
+        self._call("tokenize", data, c_size_t(len(data)), controls, byref(ids), byref(count))
+        return ids[: count.value]
+
+    def detokenize(self, ids: Sequence[int], *, controls: bool = False) -> str:
+        """With `controls`, control tokens are spelt out, and otherwise left out."""
+        text, size = c_void_p(), c_size_t()
+        self._call("detokenize", _ids(ids), c_size_t(len(ids)), controls, byref(text), byref(size))
+        return _text(text, size.value)
 
     def generate(
         self,
@@ -186,7 +248,7 @@ class Session:
             _library().qnn_llama_cancel(self._handle)
 
     def reset(self) -> None:
-        """Forgets all turns, and keeps the system prompt."""
+        """Forgets all turns and the latest chat request, and keeps the system prompt."""
         self._call("reset")
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -196,6 +258,9 @@ class Session:
         self._call("restore", os.fsencode(path))
 
     def close(self) -> None:
+        for stream in list(self._streams):
+            if inspect.getgeneratorstate(stream) != inspect.GEN_RUNNING:
+                stream.close()
         if self._generating:
             raise UserError("the session is generating", "cancel() it, and close it afterwards")
         self._close()
@@ -229,30 +294,22 @@ class Session:
             request.text = text = prompt.encode(errors="replace")
             request.text_size = len(text)
         elif prompt is not None:
-            request.ids = (c_int32 * len(prompt))(*map(_int32, prompt))
+            request.ids = _ids(prompt)
             request.id_count = len(prompt)
         return request
 
+    def _chat(self, request: str, on_chunk: Callable[[Any], object] | None) -> Any:
+        data, reply = request.encode(errors="replace"), c_char_p()
+        callbacks = _Callbacks()
+        callback = on_chunk and callbacks.wrap(lambda *chunk: on_chunk(json.loads(_text(*chunk))))
+        self._turn(callbacks, "chat", data, c_size_t(len(data)), callback, None, byref(reply))
+        return json.loads(reply.value or b"")
+
     def _run(self, request: Any, **handlers: Callable[[int, int], object]) -> Reply:
-        failures: list[BaseException] = []
-
-        def call(handler: Callable[[int, int], object], _: int, data: int, size: int) -> bool:
-            try:
-                handler(data, size)
-            except BaseException as failure:  # it cannot cross C, so it cancels the turn
-                failures.append(failure)
-            return bool(failures)
-
+        callbacks, reply = _Callbacks(), _Reply()
         for name, handler in handlers.items():
-            setattr(request, name, _Callback(functools.partial(call, handler)))
-        reply = _Reply()
-        self._generating += 1
-        try:
-            self._interruptibly(lambda: self._call("generate_sized", request, reply))
-        finally:
-            self._generating -= 1
-        if failures:
-            raise failures[0]
+            setattr(request, name, callbacks.wrap(handler))
+        self._turn(callbacks, "generate_sized", request, reply)
         return Reply(
             _text(reply.text, reply.text_size),
             reply.prompt_ids[: reply.prompt_count],
@@ -261,17 +318,23 @@ class Session:
             **{name: getattr(reply, name) for name in _COUNTERS},
         )
 
-    def _interruptibly(self, action: Callable[[], None]) -> None:
+    def _turn(self, callbacks: _Callbacks, function: str, *arguments: Any) -> None:
         """Python sees Ctrl-C only between C calls, so the call runs in another thread."""
-        with ThreadPoolExecutor(1) as thread:
-            turn = None
-            try:
-                turn = thread.submit(action)
-                turn.result()
-            except KeyboardInterrupt:
-                if not (turn and turn.done()):  # or it would cancel the next turn
-                    self.cancel()
-                raise
+        self._generating += 1
+        try:
+            with ThreadPoolExecutor(1) as thread:
+                turn = None
+                try:
+                    turn = thread.submit(self._call, function, *arguments)
+                    turn.result()
+                except KeyboardInterrupt:
+                    if not (turn and turn.done()):  # or it would cancel the next turn
+                        self.cancel()
+                    raise
+        finally:
+            self._generating -= 1
+        if callbacks.failure is not None:
+            raise callbacks.failure
 
 
 def _backend(
@@ -319,7 +382,7 @@ def _check(status: int) -> None:
         raise UserError(*message.split("\n  fix: ", 1))
 
 
-def _text(data: int, size: int) -> str:
+def _text(data: int | c_void_p, size: int) -> str:
     return ctypes.string_at(data, size).decode()
 
 
@@ -327,6 +390,10 @@ def _c_string(text: str) -> bytes:
     if "\0" in text:
         raise UserError(f"{text[:40]!r} holds a NUL character", "remove it")
     return text.encode(errors="replace")
+
+
+def _ids(ids: Sequence[int]) -> ctypes.Array[c_int32]:
+    return (c_int32 * len(ids))(*map(_int32, ids))
 
 
 def _int32(value: int) -> int:

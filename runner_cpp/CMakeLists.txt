@@ -39,7 +39,8 @@ add_library(qnn_llama_core STATIC
   src/engine/rescorer.cpp src/engine/workspace.cpp
   src/generate/block_maxima.cpp src/generate/generator.cpp src/generate/guesser.cpp
   src/generate/ngrams.cpp src/generate/logprobs.cpp src/generate/reply_text.cpp src/generate/sampler.cpp
-  src/session/saved.cpp src/session/session.cpp)
+  src/chat/completion.cpp src/chat/messages.cpp src/chat/request.cpp src/chat/splitter.cpp
+  src/session/requests.cpp src/session/saved.cpp src/session/session.cpp)
 target_link_libraries(qnn_llama_core PUBLIC qnn_llama_text qnn_llama_base)
 
 if(QNN_LLAMA_TESTS)
@@ -73,7 +74,7 @@ else()
 endif()
 
 add_library(qnn_llama_cli OBJECT src/cli/flags.cpp src/cli/main.cpp src/cli/outputs.cpp
-  src/cli/report.cpp src/cli/signals.cpp src/cli/text_reader.cpp)
+  src/cli/report.cpp src/cli/requests.cpp src/cli/signals.cpp src/cli/text_reader.cpp)
 target_compile_definitions(qnn_llama_cli PRIVATE QNN_LLAMA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(qnn_llama_cli PUBLIC qnn_llama qnn_llama_text qnn_llama_base)
 add_executable(qnn_llama_runner)

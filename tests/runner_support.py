@@ -38,6 +38,22 @@ def refusal(model, *arguments, status=1, **options):
     return done.stderr
 
 
+def message_of(completion):
+    return completion["choices"][0]["message"]
+
+
+def streamed(chunks):
+    """The message that the chunks add up to."""
+    message = {}
+    for chunk in chunks:
+        for key, value in chunk["choices"][0]["delta"].items():
+            message[key] = message[key] + value if key in message else value
+    for index, call in enumerate(message.get("tool_calls", [])):
+        assert call.pop("index") == index
+        message["content"] = message["content"] or None
+    return message
+
+
 def ids_file(folder, ids):
     (folder / "ids.txt").write_text(" ".join(map(str, ids)))
     return folder / "ids.txt"

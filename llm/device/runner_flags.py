@@ -10,9 +10,9 @@ from pathlib import Path
 from llm.device.transfer import is_save
 from llm.errors import UserError
 
-_PROMPTS = ("--prompt", "--prompt-file", "--ids-file")
+_PROMPTS = ("--prompt", "--prompt-file", "--ids-file", "--request")
 _TEXTS = ("--prompt", "--system", "--system_prompt", "--stop")
-_READ = ("--prompt-file", "--ids-file", "--restore")
+_READ = ("--prompt-file", "--ids-file", "--request", "--restore")
 _WRITTEN = ("--save", "--output", "--output_path", "--dump-logits")
 _LIMIT = 16 * 2**20  # the runner's, for a prompt
 

@@ -1,8 +1,9 @@
 /* Text generation from a .pte of qnn-llm, on Qualcomm's HTP or its emulator. See docs/runner.md.
  *
- * Use a session from one thread at a time; only qnn_llama_cancel may come from another. Different
- * sessions may run on different threads. All text is UTF-8. A process that is forked while a
- * session is open can neither use that session nor open another; closing it there does nothing.
+ * Use a session from one thread at a time; only cancelling, tokenizing and detokenizing may come
+ * from another. Different sessions may run on different threads. All text is UTF-8. A process that
+ * is forked while a session is open can neither use that session nor open another; closing it there
+ * does nothing.
  *
  * The structs grow at their ends in later releases. See the end of this file for how programs that
  * are already compiled keep working. */
@@ -131,6 +132,25 @@ qnn_llama_status qnn_llama_request_init(const qnn_llama_session* session,
 qnn_llama_status qnn_llama_generate(qnn_llama_session* session, const qnn_llama_request* request,
                                     qnn_llama_reply* reply);
 
+#define QNN_LLAMA_MAX_REQUEST_SIZE (4 << 20)
+
+/* Answers a chat request: JSON in OpenAI's format, with the whole conversation. See docs/chat.md.
+ * It neither reads nor changes the turns of qnn_llama_generate, and is cancelled as they are.
+ *
+ * `on_chunk` gets the JSON of each chat.completion.chunk, and `reply` that of the chat.completion,
+ * followed by a NUL. Either may be NULL. The reply lasts until the next request or the close. */
+qnn_llama_status qnn_llama_chat(qnn_llama_session* session, const char* request, size_t size,
+                                qnn_llama_text_callback on_chunk, void* user, const char** reply);
+
+/* These two change nothing, and are safe in any thread and in a callback. No prefix is added. With
+ * `controls`, control tokens such as <|im_end|> are recognised in a text, and spelt out from ids.
+ * Without, they stay text, and are left out. A result lasts until this thread calls that function
+ * again; the text is followed by a NUL. */
+qnn_llama_status qnn_llama_tokenize(const qnn_llama_session* session, const char* text, size_t size,
+                                    int controls, const int32_t** ids, size_t* count);
+qnn_llama_status qnn_llama_detokenize(const qnn_llama_session* session, const int32_t* ids,
+                                      size_t count, int controls, const char** text, size_t* size);
+
 /* Ends the running turn after its current step. Safe in any thread and in a signal handler.
  *
  * With no turn running, it ends one that starts within a second. That turn runs no step, stops as
@@ -139,7 +159,7 @@ qnn_llama_status qnn_llama_generate(qnn_llama_session* session, const qnn_llama_
  * qnn_llama_reset and qnn_llama_restore withdraw it. */
 void qnn_llama_cancel(qnn_llama_session* session);
 
-/* Forgets all turns, and keeps the system prompt. */
+/* Forgets all turns and the latest chat request, and keeps the system prompt. */
 qnn_llama_status qnn_llama_reset(qnn_llama_session* session);
 
 /* The conversation with its cache, and nothing that it has forgotten. The file appears whole or not

@@ -1,6 +1,5 @@
 // The public functions. No exception leaves them.
 #include <atomic>
-#include <random>
 
 #include "backend/htp_program.h"
 #include "backend/process.h"
@@ -8,6 +7,8 @@
 #include "backend/simulation.h"
 #include "base/error.h"
 #include "caller_structs.h"
+#include "chat/spelling.h"
+#include "generate/stop_reason.h"
 #include "printable.h"
 #include "qnn_llama.h"
 #include "session/session.h"
@@ -23,6 +24,7 @@ struct qnn_llama_session : qnn_llama::Session {
   using Session::Session;
   std::atomic<bool> busy{false};
   const bool simulated = qnn_llama::simulating();
+  std::string completion;  // the latest
 };
 
 namespace {
@@ -116,13 +118,8 @@ qnn_llama_status qnn_llama_get_info_sized(size_t info_size, const qnn_llama_sess
 
 qnn_llama_status qnn_llama_request_init_sized(size_t request_size, const qnn_llama_session* session,
                                               qnn_llama_request* request) {
-  return guarded({session, request}, [&] {
-    qnn_llama_request defaults{};
-    defaults.max_tokens = -1;
-    defaults.sampling = session->model().manifest.sampling;
-    defaults.sampling.seed = std::random_device()();
-    write_struct(defaults, request, request_size);
-  });
+  return guarded({session, request},
+                 [&] { write_struct(session->default_request(), request, request_size); });
 }
 
 qnn_llama_status qnn_llama_generate_sized(size_t request_size, size_t reply_size,
@@ -133,6 +130,45 @@ qnn_llama_status qnn_llama_generate_sized(size_t request_size, size_t reply_size
     if (reply) qnn_llama::check_size<qnn_llama_reply>(reply_size);
     const qnn_llama_reply result = session->generate(read_struct(request, request_size));
     if (reply) write_struct(result, reply, reply_size);
+  });
+}
+
+qnn_llama_status qnn_llama_chat(qnn_llama_session* session, const char* request, size_t size,
+                                qnn_llama_text_callback on_chunk, void* user, const char** reply) {
+  if (reply) *reply = nullptr;
+  return exclusive(session, request, [&] {
+    qnn_llama::ChunkCallback pass;
+    if (on_chunk) {
+      pass = [&](const std::string& json) { return !on_chunk(user, json.c_str(), json.size()); };
+    }
+    session->completion = session->complete({request, size}, pass);
+    if (reply) *reply = session->completion.c_str();
+  });
+}
+
+qnn_llama_status qnn_llama_tokenize(const qnn_llama_session* session, const char* text, size_t size,
+                                    int controls, const int32_t** ids, size_t* count) {
+  thread_local std::vector<int32_t> result;
+  return guarded({session, size ? text : "", ids, count}, [&] {
+    using qnn_llama::ControlTokens;
+    result = session->model().tokenizer->encode(
+        {text, size}, controls ? ControlTokens::kRecognised : ControlTokens::kAsText);
+    *ids = result.data();
+    *count = result.size();
+  });
+}
+
+qnn_llama_status qnn_llama_detokenize(const qnn_llama_session* session, const int32_t* ids,
+                                      size_t count, int controls, const char** text, size_t* size) {
+  thread_local std::string result;
+  return guarded({session, count ? static_cast<const void*>(ids) : "", text, size}, [&] {
+    const qnn_llama::Model& model = session->model();
+    const std::vector<int32_t> given(ids, ids + count);
+    model.manifest.check_ids(given);
+    result = controls ? qnn_llama::decode_spelt(given, *model.tokenizer)
+                      : model.tokenizer->decode(given);
+    *text = result.c_str();
+    *size = result.size();
   });
 }
 
@@ -153,9 +189,7 @@ qnn_llama_status qnn_llama_restore(qnn_llama_session* session, const char* path)
 }
 
 const char* qnn_llama_stop_reason_name(qnn_llama_stop_reason reason) {
-  static constexpr const char* kNames[] = {"stop_id", "stop_string", "max_tokens", "context_full",
-                                           "cancelled"};
-  return size_t(reason) < std::size(kNames) ? kNames[reason] : "unknown";
+  return qnn_llama::stop_reason_name(reason);
 }
 
 // What programs of the first release call. The parentheses keep the header's macros away.

@@ -166,3 +166,27 @@ TEST(fuzz_saved_conversations) {
             .replace(12, 4, bytes_of<uint32_t>(json.size())));
   });
 }
+
+TEST(fuzz_chat_requests) {
+  Spec spec = kSpec;
+  spec.chat = true;
+  Toy toy(spec);
+  fuzz(R"({"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]},
+        {"role": "assistant", "content": "a", "reasoning_content": "b"},
+        {"role": "user", "content": "\u00e9"}],
+      "max_tokens": 3, "stop": ["ab", "0"], "temperature": 0.5, "top_k": 4, "top_p": 1, "min_p": 0,
+      "repetition_penalty": 2, "presence_penalty": 1, "frequency_penalty": -1, "seed": 15,
+      "logprobs": true, "top_logprobs": 2, "model": "m", "stream_options": {"include_usage": true}})",
+       [&](const std::string& json) {
+         const auto on_chunk = [](const std::string& chunk) { return !chunk.empty(); };
+         CHECK(!toy.session.complete(json, on_chunk).empty());
+       });
+  fuzz(R"({"messages": [{"role": "assistant", "content": null, "tool_calls": [
+          {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{\"x\": 1}"}}]},
+        {"role": "tool", "tool_call_id": "1", "content": "2"}],
+      "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}],
+      "tool_choice": {"type": "function", "function": {"name": "f"}}, "parallel_tool_calls": true,
+      "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {}}},
+      "chat_template_kwargs": {"enable_thinking": true}})",
+       [](const std::string& json) { ChatRequest::parse(json, {}); });
+}

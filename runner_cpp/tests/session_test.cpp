@@ -1,4 +1,5 @@
 #include <thread>
+#include <utility>
 
 #include "check.h"
 #include "toy_model.h"
@@ -61,6 +62,24 @@ TEST(a_full_chat_drops_its_oldest_turns_and_keeps_the_system_prompt) {
           !prompt_has(toy, cat("TURN", dropped - 1, ".")));
   }
   CHECK(dropped > 10 && dropped < 19);
+}
+
+TEST(a_full_chat_drops_enough_to_last) {
+  Toy toy(kChatModel);
+  int spared = 3, drops = 0;
+  for (int turn = 0; turn < 40; ++turn) {
+    toy.say("GO", 3);
+    if (toy.reply.dropped_turns == 0) {
+      ++spared;
+      continue;
+    }
+    CHECK(std::exchange(spared, 0) >= 3 && toy.reply.prompt_count > 40);
+    ++drops;
+  }
+  CHECK(drops >= 3);
+  toy.say(std::string(90, 'X'), 3);
+  toy.say("GO ON AND ON AND ON", 3);
+  CHECK(prompt_has(toy, "X"));  // the newest turn takes more than half, but fits
 }
 
 TEST(a_refused_turn_leaves_the_conversation_as_it_was) {

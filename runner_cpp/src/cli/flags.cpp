@@ -92,6 +92,8 @@ const Flag kFlags[] = {
      SET(f.prompts.push_back({"", a.ids(f)}))},
     {"--chat", nullptr, nullptr, "then go on with a turn for each line typed",
      SET(f.chat = true)},
+    {"--request", nullptr, "FILE", "a chat request in OpenAI's JSON; - answers each line of input",
+     SET(if (a.path() == "-") f.request_lines = true; else f.requests.push_back(a.content(f)))},
     {"--system", "--system_prompt", "TEXT", "the system prompt",
      SET(f.options.system_prompt = a.value)},
     {"--raw", nullptr, nullptr, "complete the text, with no chat format",
@@ -115,7 +117,7 @@ const Flag kFlags[] = {
     {"--min-p", nullptr, "P", "0 is off", SET(f.min_p = a.real())},
     {"--repetition-penalty", nullptr, "R", "1 is off", SET(f.repetition_penalty = a.real())},
     {"--seed", nullptr, "N", "(default: random)", SET(f.seed = a.whole<uint64_t>(0))},
-    {"--json", nullptr, nullptr, "print a line of JSON for each turn",
+    {"--json", nullptr, nullptr, "print a line of JSON for each reply",
      SET(f.json = true)},
     {"--output", "--output_path", "FILE", "also write the replies to a file",
      SET(f.output = a.path())},
@@ -157,6 +159,13 @@ void check_combination(const Flags& flags) {
   const std::string files = flags.dump_logits + flags.save + flags.restore + flags.output;
   if (flags.options.tokenize_only && !files.empty()) {
     refuse("--tokenize runs nothing, so it has nothing to dump, save, restore or output");
+  }
+  if (flags.has_requests() && (flags.chat || !flags.prompts.empty())) {
+    refuse("--request holds a whole conversation, so it goes with no other prompt, nor with --chat",
+           "put those turns in its 'messages'");
+  }
+  if (flags.has_requests() && !flags.dump_logits.empty()) {
+    refuse("--dump-logits does not go with --request", "ask for 'logprobs' in the request");
   }
   check_outputs(flags);
 }

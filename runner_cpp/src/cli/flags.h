@@ -23,11 +23,15 @@ struct Flags {
   // Replaces the settings that the command line names.
   void apply(qnn_llama_request& request) const;
 
+  bool has_requests() const { return request_lines || !requests.empty(); }
+
   bool help = false;
   bool version = false;
   std::string model;
   std::vector<Prompt> prompts;
-  std::vector<std::string> prompt_files;  // of text and of ids
+  std::vector<std::string> requests;      // the JSON of each --request FILE
+  bool request_lines = false;             // --request -
+  std::vector<std::string> prompt_files;  // of text, ids and requests
   qnn_llama_options options{};
   bool chat = false;
   bool json = false;

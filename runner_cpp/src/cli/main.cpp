@@ -9,6 +9,7 @@
 #include <exception>
 #include <iostream>
 #include <memory>
+#include <utility>
 
 #include "base/atomic_file.h"
 #include "base/error.h"
@@ -16,6 +17,7 @@
 #include "cli/flags.h"
 #include "cli/npy_writer.h"
 #include "cli/report.h"
+#include "cli/requests.h"
 #include "cli/signals.h"
 #include "cli/text_reader.h"
 #include "printable.h"
@@ -43,6 +45,10 @@ void print(std::string_view text) {
   throw Error(Code::kIo, cat("cannot write the output: ", std::strerror(errno)));
 }
 
+bool is_blank(std::string_view line) { return line.find_first_not_of(" \t") == line.npos; }
+
+void print_prompt_ids(const Json& ids) { print(Json::object({{"prompt_ids", ids}}).text() + "\n"); }
+
 class Command {
  public:
   explicit Command(const Flags& flags) : flags_(flags) {
@@ -69,6 +75,7 @@ class Command {
       const Writing writing;
       if (!path.empty()) AtomicFile{path};
     }
+    if (flags_.has_requests()) return answer_requests();
     for (const Prompt& prompt : flags_.prompts) {
       if (!interrupted()) turn(&prompt);
     }
@@ -91,7 +98,7 @@ class Command {
         const std::optional<std::string> line = input.line();
         if (!line) break;
         const Prompt prompt{*line, {}};
-        if (line->find_first_not_of(" \t") != line->npos) turn(&prompt);
+        if (!is_blank(*line)) turn(&prompt);
       } catch (const Error& error) {
         // One message that is too long, or is not UTF-8, should not cost a user the conversation.
         if (!terminal || (error.code() != Code::kTooLong && error.code() != Code::kBadFile)) throw;
@@ -109,8 +116,7 @@ class Command {
     qnn_llama_reply reply;
     check(qnn_llama_generate(session_.get(), &request, &reply));
     if (flags_.options.tokenize_only) {
-      const auto ids = JsonValue::array(reply.prompt_ids, reply.prompt_ids + reply.prompt_count);
-      return print(JsonValue::object({{"prompt_ids", ids}}).text() + "\n");
+      return print_prompt_ids(Json::array(reply.prompt_ids, reply.prompt_ids + reply.prompt_count));
     }
     write_files(reply, /*answered=*/prompt);
     if (prompt) {
@@ -119,6 +125,70 @@ class Command {
     }
     if (failure_) std::rethrow_exception(failure_);
     std::cerr << turn_summary(reply, info_);
+  }
+
+  // Each line gets an answer or an error line, so that a program can pair them up.
+  void answer_requests() {
+    for (const std::string& request : flags_.requests) {
+      if (!interrupted()) answer(request);
+    }
+    if (!flags_.request_lines) return;
+    int refused = 0;
+    for (TextReader input("-"); !interrupted();) {
+      try {
+        const std::optional<std::string> line = input.line();
+        if (!line) break;
+        if (!is_blank(*line)) answer(*line);
+      } catch (const Error& error) {
+        if (failure_) throw;  // in writing, after the answer
+        print(error_line(error));
+        if (!is_bad_input(error)) throw;
+        tell("error", error.what());
+        ++refused;
+      }
+    }
+    if (refused) throw Error(Code::kInvalidArgument, cat(refused, " request(s) were refused"));
+  }
+
+  void answer(const std::string& given) {
+    const FlaggedRequest request(given, flags_);
+    const bool runs = !flags_.options.tokenize_only;
+    const qnn_llama_text_callback on_chunk = [](void* user, const char* json, size_t size) {
+      auto& self = *static_cast<Command*>(user);
+      return self.attempt([&] { self.print_chunk({json, size}); });
+    };
+    const Running guard(session_.get());
+    const char* json = nullptr;
+    check(qnn_llama_chat(session_.get(), request.text.data(), request.text.size(),
+                         runs && (request.stream || !flags_.json) ? on_chunk : nullptr, this,
+                         &json));
+    end_reasoning();
+    const Json completion = Json::parse(json);
+    if (!runs) return print_prompt_ids(completion["runner"]["prompt_ids"]);
+    const std::string calls = call_lines(completion), text = text_of(completion, "content") + calls;
+    qnn_llama_reply reply = counts_of(completion);
+    reply.text = text.data();
+    reply.text_size = text.size();
+    write_files(reply, /*answered=*/true);
+    attempt([&] { print((flags_.json ? json : calls) + "\n"); });
+    if (failure_) std::rethrow_exception(failure_);
+    std::cerr << turn_summary(reply, info_);
+  }
+
+  // Without --json, the reasoning goes to stderr, and ends its line there.
+  void print_chunk(std::string_view json) {
+    if (flags_.json) return print(cat(json, "\n"));
+    const Json chunk = Json::parse(json);
+    const std::string reasoning = text_of(chunk, "reasoning_content");
+    const std::string content = text_of(chunk, "content");
+    std::cerr << reasoning;
+    in_reasoning_ |= !reasoning.empty();
+    if (!content.empty()) end_reasoning();
+    print(content);
+  }
+
+  void end_reasoning() {
+    if (std::exchange(in_reasoning_, false)) std::cerr << "\n";
   }
 
   // Neither a closed pipe nor a full disk may cost the user the other results.
@@ -186,6 +256,7 @@ class Command {
   qnn_llama_info info_;
   double load_ms_;
   int turns_ = 0;
+  bool in_reasoning_ = false;
   std::optional<NpyWriter> logits_;
   std::string replies_;
   std::exception_ptr failure_;

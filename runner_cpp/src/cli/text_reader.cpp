@@ -43,16 +43,20 @@ bool TextReader::append_line(std::string& text) {
   while (text.size() <= kLimit && (c = getc_unlocked(file_.get())) != EOF) {
     // Looking ahead for the LF of a CRLF would wait for the next line to be typed.
     if (std::exchange(after_cr_, c == '\r') && c == '\n') continue;
-    if (c == '\r' || c == '\n') break;
-    text += static_cast<char>(c);
+    if (c != '\r' && c != '\n') {
+      if (!in_long_line_) text += static_cast<char>(c);
+    } else if (!std::exchange(in_long_line_, false)) {
+      break;
+    }
   }
   if (std::ferror(file_.get())) fail();
+  ++line_number_;
   if (text.size() > kLimit) {
+    in_long_line_ = true;
     throw Error(Code::kTooLong,
                 cat(name_, " has a prompt of more than ", kLimit >> 20, " MiB, which is the limit"),
                 "shorten it");
   }
-  ++line_number_;
   check_encoding(std::string_view(text).substr(start));
   // Any line may start with a mark, since files get concatenated.
   size_t end = start;

@@ -18,7 +18,8 @@ class TextReader {
   explicit TextReader(const std::string& path);
 
   std::string all();
-  // Without its line break. Nothing at the end of the input.
+  // Without its line break. Nothing at the end of the input. After a line that is refused, the
+  // next call gives the next line.
   std::optional<std::string> line();
 
  private:
@@ -30,6 +31,7 @@ class TextReader {
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
   size_t line_number_ = 0;
   bool after_cr_ = false;
+  bool in_long_line_ = false;  // its rest is skipped
 };
 
 }  // namespace qnn_llama

@@ -83,11 +83,7 @@ void Generator::check(const std::vector<int32_t>& prompt) const {
                     ? cat("shorten it, or raise the limit: the model takes ", planner_.context())
                     : "shorten it, or export the model with a larger --context");
   }
-  for (const int32_t id : prompt) {
-    if (id >= 0 && id < manifest_.logits.count) continue;
-    throw Error(Code::kInvalidArgument, cat("the model has no token ", id),
-                cat("use ids from 0 to ", manifest_.logits.count - 1));
-  }
+  manifest_.check_ids(prompt);
 }
 
 // Returns the last token's row in the last step, or -1 if no step ran.

@@ -147,6 +147,7 @@ void parse_text(const Json& json, Manifest& out) {
 Manifest Manifest::parse(std::string_view text, std::string_view body) {
   const Json json = Json::parse(text);
   Manifest out;
+  if (const Json* model = json.find("model")) out.name = (*model)["name"].string();
   parse_sections(json["sections"], body, out);
   out.target = parse_target(json["target"]);
   parse_program(json["program"], out);
@@ -162,6 +163,14 @@ std::string_view Manifest::section(const std::string& name) const {
   const auto found = sections.find(name);
   require(found != sections.end(), cat("there is no section '", name, "'"));
   return found->second;
+}
+
+void Manifest::check_ids(const std::vector<int32_t>& ids) const {
+  for (const int32_t id : ids) {
+    if (id >= 0 && id < logits.count) continue;
+    throw Error(Code::kInvalidArgument, cat("the model has no token ", id),
+                cat("use ids from 0 to ", logits.count - 1));
+  }
 }
 
 size_t Manifest::slot_bytes() const {

@@ -87,7 +87,10 @@ struct Manifest {
   std::string_view section(const std::string& name) const;
   // Of the cache, for one token.
   size_t slot_bytes() const;
+  // Throws Error for an id that the model lacks.
+  void check_ids(const std::vector<int32_t>& ids) const;
 
+  std::string name;  // the model's
   std::map<std::string, std::string_view> sections;
   Target target;
 

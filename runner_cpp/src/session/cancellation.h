@@ -20,15 +20,24 @@ class Cancellation {
 
   void withdraw() { deadline_ = Clock::time_point::min(); }
 
-  // Returns the flag that the turn reads. The deadline is set before the flag and read after it, so
-  // a request that races with this is kept.
+  // However a turn ends, a request that it has seen must not end the next one too.
+  struct Turn {
+    explicit Turn(Cancellation& owner) : cancelled(owner.start_turn()), owner(owner) {}
+    ~Turn() { owner.withdraw(); }
+
+    const std::atomic<bool>& cancelled;
+    Cancellation& owner;
+  };
+
+ private:
+  // The deadline is set before the flag and read after it, so a request that races with this is
+  // kept.
   const std::atomic<bool>& start_turn() {
     requested_ = false;
     if (Clock::now() < deadline_.load()) requested_ = true;
     return requested_;
   }
 
- private:
   static_assert(std::atomic<Clock::time_point>::is_always_lock_free);
 
   std::atomic<Clock::time_point> deadline_{Clock::time_point::min()};

@@ -21,7 +21,8 @@ struct Conversation {
   std::vector<Turn> turns;
   std::tm date{};  // for templates that print it: the day on which the chat began
 
-  // Raw text is kept as ids, the prefix first.
+  // Raw text is kept as ids, the prefix first. In a chat, these are the latest chat request or
+  // sequence of ids with its reply, until the next turn: they only keep its cache in a save.
   std::vector<int32_t> ids;
 };
 

@@ -1,9 +1,11 @@
 #include "session/session.h"
 
 #include <algorithm>
+#include <random>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "chat/messages.h"
 #include "session/saved.h"
 
 namespace qnn_llama {
@@ -71,14 +73,19 @@ void Session::reset() {
   cancellation_.withdraw();
 }
 
+qnn_llama_request Session::default_request() const {
+  qnn_llama_request request{};
+  request.max_tokens = -1;
+  request.sampling = model_->manifest.sampling;
+  request.sampling.seed = std::random_device()();
+  return request;
+}
+
 qnn_llama_reply Session::generate(const qnn_llama_request& request) {
-  // However this turn ends, a cancel that it has seen must not end the next one too.
-  const auto withdraw = [](Cancellation* used) { used->withdraw(); };
-  const std::unique_ptr<Cancellation, decltype(withdraw)> guard(&cancellation_, withdraw);
-  const std::atomic<bool>& cancelled = cancellation_.start_turn();
+  const Cancellation::Turn turn(cancellation_);
   std::optional<CacheKeeper> keeper;
   if (request.no_turn && generator_) keeper.emplace(engine());
-  return run_turn(request, cancelled);
+  return run_turn(request, turn.cancelled);
 }
 
 qnn_llama_reply Session::run_turn(qnn_llama_request request, const std::atomic<bool>& cancelled) {
@@ -94,17 +101,14 @@ qnn_llama_reply Session::run_turn(qnn_llama_request request, const std::atomic<b
     prompt_ = request.ids ? with_prefix({request.ids, request.ids + request.id_count})
                           : raw_prompt(text.value_or(""));
     const qnn_llama_reply reply = answer(request, /*continuation=*/prompt_.size() > 1, cancelled);
-    if (!adds_turn) return reply;
-    conversation_.ids = prompt_;
-    conversation_.ids.insert(conversation_.ids.end(), reply.output_ids,
-                             reply.output_ids + reply.output_count);
+    if (adds_turn) keep_sequence(reply);
     return reply;
   }
 
   const size_t dropped = fit_chat(text, request.max_tokens);
   qnn_llama_reply reply = answer(request, /*continuation=*/false, cancelled);
   if (!adds_turn) return reply;
-  conversation_.ids.resize(1);  // the chat goes on without any sequence that was given as ids
+  conversation_.ids.resize(1);  // the chat goes on without any request or sequence of ids
   reply.dropped_turns = static_cast<int32_t>(dropped);
   std::vector<Turn>& turns = conversation_.turns;
   turns.erase(turns.begin(), turns.begin() + dropped);
@@ -113,14 +117,19 @@ qnn_llama_reply Session::run_turn(qnn_llama_request request, const std::atomic<b
 }
 
 qnn_llama_reply Session::answer(const qnn_llama_request& request, bool continuation,
-                                const std::atomic<bool>& cancelled) {
-  if (generator_) return generator_->generate(prompt_, request, continuation, cancelled);
+                                const std::atomic<bool>& cancelled, const Extras& extras) {
+  if (generator_) return generator_->generate(prompt_, request, continuation, cancelled, extras);
   qnn_llama_reply reply{};
   reply.text = "";
   reply.prompt_ids = prompt_.data();
   reply.prompt_count = prompt_.size();
   reply.stop_reason = QNN_LLAMA_STOP_MAX_TOKENS;
   return reply;
+}
+
+void Session::keep_sequence(const qnn_llama_reply& reply) {
+  std::vector<int32_t>& ids = conversation_.ids = prompt_;
+  ids.insert(ids.end(), reply.output_ids, reply.output_ids + reply.output_count);
 }
 
 std::vector<int32_t> Session::with_prefix(std::vector<int32_t> ids) const {
@@ -136,34 +145,45 @@ std::vector<int32_t> Session::raw_prompt(std::string_view text) const {
   return with_prefix(std::move(ids));
 }
 
-std::vector<int32_t> Session::chat_prompt(size_t first_turn,
-                                          std::optional<std::string_view> text) const {
-  std::vector<Message> messages;
-  if (conversation_.system_prompt)
-    messages.push_back({Role::kSystem, *conversation_.system_prompt});
-  for (size_t i = first_turn; i < conversation_.turns.size(); ++i) {
-    messages.push_back({Role::kUser, conversation_.turns[i].user});
-    messages.push_back({Role::kAssistant, conversation_.turns[i].assistant});
-  }
-  // With no text, an empty message stands in: all before it is what the next turn will reuse.
-  messages.push_back({Role::kUser, std::string(text.value_or(""))});
-  ChatOptions options;
-  options.generation_prompt = text.has_value();
-  if (no_think_) options.thinking = false;
-  options.date = conversation_.date;
-  return with_prefix(model_->chat->encode(*model_->tokenizer, messages, options));
+std::vector<int32_t> Session::encode_chat(const Json& messages, const Json& tools,
+                                          ChatOptions options) const {
+  if (no_think_ && !options.thinking) options.thinking = false;
+  return with_prefix(model_->chat->encode(*model_->tokenizer, messages, tools, options));
 }
 
-// Makes the prompt, and returns how many of the oldest turns it leaves out.
+std::vector<int32_t> Session::chat_prompt(size_t first_turn,
+                                          std::optional<std::string_view> text) const {
+  Json messages = Json::array({});
+  if (conversation_.system_prompt) {
+    messages.push_back(text_message("system", *conversation_.system_prompt));
+  }
+  for (size_t i = first_turn; i < conversation_.turns.size(); ++i) {
+    messages.push_back(text_message("user", conversation_.turns[i].user));
+    messages.push_back(text_message("assistant", conversation_.turns[i].assistant));
+  }
+  // With no text, an empty message stands in: all before it is what the next turn will reuse.
+  messages.push_back(text_message("user", text.value_or("")));
+  ChatOptions options;
+  options.generation_prompt = text.has_value();
+  options.date = conversation_.date;
+  return encode_chat(messages, /*tools=*/{}, options);
+}
+
+// Makes the prompt, and returns how many of the oldest turns it leaves out. Dropping any turn means
+// reading all later ones again, so the history then shrinks to half of its room, which lasts for
+// several turns. The newest turn stays if it fits at all.
 size_t Session::fit_chat(std::optional<std::string_view> text, int max_tokens) {
   const int share = context() / kReplyShare;
   const size_t room = context() - (max_tokens < 0 ? share : std::min(max_tokens, share));
-  for (size_t dropped = 0;; ++dropped) {
-    prompt_ = chat_prompt(dropped, text);
-    if (!generator_ || prompt_.size() <= room || dropped == conversation_.turns.size()) {
-      return dropped;
-    }
+  const size_t turns = conversation_.turns.size();
+  prompt_ = chat_prompt(0, text);
+  if (!generator_ || prompt_.size() <= room) return 0;
+  const size_t halfway = std::min(room, (room + chat_prompt(turns, text).size()) / 2);
+  size_t dropped = 0;
+  while (dropped < turns && prompt_.size() > (dropped + 1 == turns ? room : halfway)) {
+    prompt_ = chat_prompt(++dropped, text);
   }
+  return dropped;
 }
 
 Engine& Session::engine() {

@@ -7,10 +7,13 @@
 #include <string>
 #include <vector>
 
+#include "chat/completion.h"
+#include "chat/request.h"
 #include "engine/program.h"
 #include "generate/generator.h"
 #include "model/model.h"
 #include "qnn_llama.h"
+#include "schema/constraint.h"
 #include "session/cancellation.h"
 #include "session/conversation.h"
 
@@ -28,7 +31,11 @@ class Session {
   bool runs_graphs() const { return program_ != nullptr; }
   const char* notes() const { return notes_.c_str(); }
 
+  // With the model's own sampling, a random seed and no token limit.
+  qnn_llama_request default_request() const;
   qnn_llama_reply generate(const qnn_llama_request& request);
+  // Answers a chat request. It shares only the cache with the turns of generate().
+  std::string complete(std::string_view json, const ChunkCallback& on_chunk);
   void cancel() { cancellation_.request(); }
   void reset();
   void save(const std::string& path);
@@ -37,11 +44,15 @@ class Session {
  private:
   std::vector<int32_t> with_prefix(std::vector<int32_t> ids) const;
   std::vector<int32_t> raw_prompt(std::string_view text) const;
+  std::vector<int32_t> encode_chat(const Json& messages, const Json& tools,
+                                   ChatOptions options) const;
+  std::vector<int32_t> request_prompt(const ChatRequest& request) const;
   std::vector<int32_t> chat_prompt(size_t first_turn, std::optional<std::string_view> text) const;
   size_t fit_chat(std::optional<std::string_view> text, int max_tokens);
   qnn_llama_reply run_turn(qnn_llama_request request, const std::atomic<bool>& cancelled);
   qnn_llama_reply answer(const qnn_llama_request& request, bool continuation,
-                         const std::atomic<bool>& cancelled);
+                         const std::atomic<bool>& cancelled, const Extras& extras = {});
+  void keep_sequence(const qnn_llama_reply& reply);
   void trim_cache();
   Engine& engine();
 

@@ -1,0 +1,81 @@
+// The part of Session that answers chat requests.
+#include "chat/completion.h"
+#include "chat/fields.h"
+#include "chat/messages.h"
+#include "chat/request.h"
+#include "chat/spelling.h"
+#include "session/session.h"
+
+namespace qnn_llama {
+namespace {
+
+// Whether the prompt ends with `mark`, but for white space.
+bool ends_with(const std::vector<int32_t>& prompt, const std::string& mark,
+               const Tokenizer& tokenizer) {
+  constexpr size_t kSpaces = 8;  // tokens that may follow it
+  const size_t count = std::min(prompt.size(), mark.size() + kSpaces);
+  std::string tail = decode_spelt({prompt.end() - count, prompt.end()}, tokenizer);
+  tail.resize(tail.find_last_not_of(" \t\r\n") + 1);
+  return tail.size() >= mark.size() && tail.substr(tail.size() - mark.size()) == mark;
+}
+
+// A template may open the reasoning in the prompt, or close it there to switch it off.
+void add_thinking(ChatRequest& request, const Model& model, const std::vector<int32_t>& prompt) {
+  const std::optional<ThinkingFormat>& marks = model.chat->thinking();
+  ReplyRules& rules = request.rules;
+  if (marks && !ends_with(prompt, marks->close, *model.tokenizer)) {
+    rules.thinking = marks;
+    rules.starts_in_thinking = ends_with(prompt, marks->open, *model.tokenizer);
+  }
+  if (!request.thinking || model.chat->has_thinking_switch()) return;
+  if (*request.thinking ? !rules.thinking : rules.starts_in_thinking) {
+    Fields::refuse("chat_template_kwargs.enable_thinking",
+                   "cannot be honoured, since this model's chat template has no such switch",
+                   "leave it out");
+  }
+}
+
+}  // namespace
+
+std::vector<int32_t> Session::request_prompt(const ChatRequest& request) const {
+  std::vector<Json> messages = request.messages.array();
+  if (own_system_prompt_ && messages[0]["role"].string() != "system") {
+    messages.insert(messages.begin(), text_message("system", *own_system_prompt_));
+  }
+  ChatOptions options;
+  options.thinking = request.thinking;
+  return encode_chat(Json::array(std::move(messages)), request.tools, options);
+}
+
+std::string Session::complete(std::string_view json, const ChunkCallback& on_chunk) {
+  const Cancellation::Turn turn(cancellation_);
+  if (!chat()) {
+    throw Error(Code::kInvalidArgument,
+                model_->chat ? "a raw session takes no chat request"
+                             : "this is a base model, which takes no chat request",
+                model_->chat ? "open it without raw mode (--raw)" : "give it text to complete");
+  }
+  qnn_llama_request settings = default_request();
+  ChatRequest request = ChatRequest::parse(json, settings.sampling);
+  settings.sampling = request.sampling;
+  settings.max_tokens = request.max_tokens;
+
+  ReplyRules& rules = request.rules;
+  if (!rules.tools.empty()) rules.tool_format = model_->chat->tool_format();
+  prompt_ = request_prompt(request);
+  add_thinking(request, *model_, prompt_);
+
+  Completion completion(*model_, request, prompt_, on_chunk);
+  Extras extras;
+  extras.penalties = request.penalties;
+  extras.top_logprobs = request.top_logprobs;
+  extras.on_token = [&](const DrawnToken& token) { return completion.add(token); };
+  if (!rules.tools.empty() || rules.content != ReplyRules::Content::kFree) {
+    Fields::refuse(rules.tools.empty() ? "response_format" : "tools", "is not supported");
+  }
+  const qnn_llama_reply reply = answer(settings, /*continuation=*/false, turn.cancelled, extras);
+  keep_sequence(reply);
+  return completion.finish(reply);
+}
+
+}  // namespace qnn_llama

@@ -1,0 +1,165 @@
+#include "chat/request.h"
+
+#include "chat/completion.h"
+#include "check.h"
+#include "text/sample.h"
+#include "toy_model.h"
+
+using namespace qnn_llama;
+using namespace qnn_llama::toy;
+
+namespace {
+
+const Spec kChatModel{{{1, 128, 128}, {4, 128, 128}, {16, 128, 112}}, {1, 4}, /*chat=*/true};
+
+std::string asking(const std::string& text, const std::string& more = R"("max_tokens":12)") {
+  return cat(R"({"messages":[{"role":"user","content":")", text, R"("}],)", more, "}");
+}
+
+Json ask(Toy& toy, const std::string& request, const ChunkCallback& on_chunk = {}) {
+  return Json::parse(toy.session.complete(request, on_chunk));
+}
+
+const Json& choice(const Json& reply) { return reply["choices"].array().at(0); }
+std::string content(const Json& reply) { return choice(reply)["message"]["content"].string(); }
+std::string reason(const Json& reply) { return choice(reply)["finish_reason"].string(); }
+int cached(const Json& reply) {
+  return reply["usage"]["prompt_tokens_details"]["cached_tokens"].integer();
+}
+
+std::string saved(Toy& toy) {
+  toy.session.save(test::temporary("saved"));
+  return test::read_file(test::temporary("saved"));
+}
+
+}  // namespace
+
+TEST(messages_become_what_a_template_takes) {
+  const ChatRequest request = ChatRequest::parse(R"({"seed": 18446744073709551615, "messages": [
+      {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+      {"role": "assistant", "content": null, "refusal": null, "annotations": [], "tool_calls": [
+        {"id": "1", "index": 0, "function": {"name": "f", "arguments": "{\"x\": 1.0}"}}]},
+      {"role": "tool", "tool_call_id": "1", "content": "c"},
+      {"role": "assistant", "content": "d", "reasoning_content": "e", "tool_calls": []}],
+    "tools": [], "stop": "x", "n": 1, "top_p": null, "max_tokens": 1, "max_completion_tokens": 2})",
+                                                 {1, 2, 0.5f, 0, 1, 0});
+  CHECK(request.messages.text() ==
+        R"([{"role":"system","content":"a\nb"},{"role":"assistant","content":"","tool_calls":)"
+        R"([{"id":"1","type":"function","function":{"name":"f","arguments":{"x":1.0}}}]},)"
+        R"({"role":"tool","content":"c","tool_call_id":"1"},)"
+        R"({"role":"assistant","content":"d","reasoning_content":"e"}])");
+  CHECK(request.tools.is_null() && request.stops == std::vector<std::string>{"x"});
+  CHECK(request.sampling.seed == UINT64_MAX && request.sampling.top_p == 0.5f);
+  CHECK(request.max_tokens == 2);
+}
+
+TEST(what_cannot_be_honoured_is_refused_by_name) {
+  const auto in_message = [](const char* keys) { return cat(R"("messages":[{)", keys, "}]"); };
+  const std::string tool = R"({"type":"function","function":{"name":"f"}})";
+  const std::pair<std::string, const char*> cases[] = {
+      {R"("n":2)", "'n' is not supported"},
+      {R"("logit_bias":{"1":2})", "'logit_bias' is not supported"},
+      {R"("temprature":null)", "'temprature' is an unknown key"},
+      {R"("temperature":"1")", "'temperature' is not a number"},
+      {R"("top_p":2)", "'top_p' is 2"},
+      {R"("max_tokens":1.5)", "'max_tokens' is not a whole"},
+      {R"("presence_penalty":3)", "'presence_penalty' is 3"},
+      {R"("seed":1e3)", "'seed'"},
+      {R"("stop":[""])", "'stop'"},
+      {R"("top_logprobs":2)", "needs logprobs"},
+      {R"("chat_template_kwargs":{"x":1})", "'chat_template_kwargs.x'"},
+      {R"("response_format":{"type":"xml"})", "'response_format.type' is 'xml'"},
+      {R"("response_format":{"type":"json_schema","json_schema":{}})", "schema.schema' is missing"},
+      {R"("tool_choice":"required")", "'tool_choice' requires a call"},
+      {R"("tool_choice":)" + tool, "'tool_choice' names 'f'"},
+      {cat(R"("tools":[)", tool, ",", tool, "]"), "'tools[1].function.name'"},
+      {R"("messages":[])", "'messages' is empty"},
+      {in_message(R"("role":"robot")"), "'messages[0].role' is 'robot'"},
+      {in_message(R"("role":"user")"), "'messages[0].content' is missing"},
+      {in_message(R"("role":"user","content":[{"type":"image_url","image_url":{}}])"),
+       "'messages[0].content[0].type' is 'image_url'"},
+      {in_message(R"("role":"user","content":"","tool_calls":[])"), "whose role is assistant"},
+      {in_message(R"("role":"assistant","tool_calls":[{"function":{"name":"f","arguments":"{"}}])"),
+       "'messages[0].tool_calls[0].function.arguments' holds invalid JSON"},
+      {R"("user":)" + std::string(99, '['), "nested too deeply"},
+  };
+  for (const auto& each : cases) {
+    CHECK_FAILS(kInvalidArgument, each.second, ChatRequest::parse(asking("", each.first), {}));
+  }
+  CHECK_FAILS(kTooLong, "4 MiB", ChatRequest::parse(std::string((4 << 20) + 1, ' '), {}));
+  Toy base;
+  CHECK_FAILS(kInvalidArgument, "base model", ask(base, asking("a")));
+}
+
+TEST(marks_may_be_control_tokens_and_stop_strings_spare_the_reasoning) {
+  const Toy toy(kChatModel);
+  ChatRequest request = ChatRequest::parse(
+      asking(
+          "",
+          R"("stop":"!?","tools":[{"function":{"name":"f"}}],"stream_options":{"include_usage":true})"),
+      {});
+  request.rules.thinking = {"<think>", "<end>"};
+  request.rules.tool_format = {"[", "]", "arguments", true};
+  std::vector<Json> chunks;
+  Completion completion(toy.session.model(), request, {}, [&](const std::string& json) {
+    chunks.push_back(Json::parse(json));
+    return true;
+  });
+  const std::string call = R"([{"name":"f","arguments":{"x":"!?"}}])", rest = call + call + "é!b!";
+  Ids ids = {sample::kThink, '!', '?', sample::kEnd};
+  for (const unsigned char byte : rest) ids.push_back(byte);
+  for (const int32_t id : ids) CHECK(completion.add({id, ""}));
+  CHECK(!completion.add({'?', ""}));
+
+  const Json reply = Json::parse(completion.finish({}));
+  const Json& message = choice(reply)["message"];
+  const std::vector<Json>& calls = message["tool_calls"].array();
+  CHECK(content(reply) == "é!b" && message["reasoning_content"].string() == "!?");
+  CHECK(reason(reply) == "tool_calls" && calls.size() == 2);
+  CHECK(calls[0]["id"].string() != calls[1]["id"].string());
+  CHECK(calls[1]["function"]["arguments"].string() == R"({"x":"!?"})");
+  CHECK(choice(chunks[3])["delta"]["tool_calls"].array()[0]["index"].integer() == 1);
+  CHECK(chunks.back()["usage"]["completion_tokens_details"]["reasoning_tokens"].integer() == 4);
+}
+
+TEST(a_request_gets_the_reply_of_a_turn_and_leaves_the_turns_alone) {
+  qnn_llama_options options{};
+  options.system_prompt = "RULES";
+  Toy toy(kChatModel, options), untouched(kChatModel, options);
+  const std::string first = toy.say("ONE", 12);
+  CHECK(content(ask(toy, asking("ONE"))) == first);
+  CHECK(content(ask(toy, asking("OTHER"))) != first);
+  CHECK_FAILS(kTooLong, "holds 128", ask(toy, asking(std::string(200, 'X'))));
+  untouched.say("ONE", 12);
+  CHECK(toy.say("TWO", 5) == untouched.say("TWO", 5) && saved(toy) == saved(untouched));
+}
+
+TEST(a_request_ends_for_each_reason) {
+  Toy toy(kChatModel);
+  const Json whole = ask(toy, asking("A", R"("model":"m")"));
+  CHECK(reason(whole) == "length" && whole["usage"]["total_tokens"].integer() == 128);
+  const std::string text = content(whole), stop = text.substr(8, 3);
+  const Json stopped = ask(toy, asking("A", cat(R"("stop":")", stop, R"(")")));
+  CHECK(reason(stopped) == "stop" && content(stopped) == text.substr(0, text.find(stop)));
+  int chunks = 0;
+  const Json refused = ask(toy, asking("A"), [&](const std::string&) { return ++chunks < 2; });
+  CHECK(reason(refused) == "cancelled" && chunks == 2 && content(refused) == text.substr(0, 2));
+  toy.session.cancel();
+  CHECK(reason(ask(toy, asking("A"))) == "cancelled" && reason(ask(toy, asking("A"))) == "length");
+}
+
+TEST(a_save_holds_the_latest_request_and_no_other) {
+  const std::string shared(40, 'R');
+  const auto after = [&](const char* secret, bool reset) {
+    Toy toy(kChatModel);
+    ask(toy, asking(shared + secret));
+    reset ? toy.session.reset() : void(ask(toy, asking(shared + "LATEST")));
+    return saved(toy);
+  };
+  CHECK(after("SECRET", true) == after("OTHER WORDS", true));
+  CHECK(after("SECRET", false) == after("OTHER WORDS", false));
+  Toy restored(kChatModel), fresh(kChatModel);
+  restored.session.restore(test::temporary("saved"));
+  const Json reply = ask(restored, asking(shared + "NEXT"));
+  CHECK(cached(reply) == 41 && content(reply) == content(ask(fresh, asking(shared + "NEXT"))));
+}
