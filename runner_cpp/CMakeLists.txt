@@ -7,6 +7,7 @@ project(qnn_llama VERSION ${version} LANGUAGES CXX)
 
 option(QNN_LLAMA_CORE_ONLY "Build neither the library nor the command" OFF)
 option(QNN_LLAMA_TESTS "Build the tests and the benchmark, with warnings as errors" OFF)
+option(QNN_LLAMA_JNI "Build the JNI library, where there is an NDK or a JDK" ${QNN_LLAMA_TESTS})
 option(QNN_LLAMA_SANITIZE "Build with ASan and UBSan" OFF)
 set(EXECUTORCH_ROOT "$ENV{EXECUTORCH_ROOT}" CACHE PATH "Where ExecuTorch is installed, for files with ops on the CPU")
 
@@ -71,6 +72,10 @@ if(TARGET qnn_llama_executorch)
   target_link_libraries(qnn_llama PRIVATE qnn_llama_custom_ops)
 else()
   target_sources(qnn_llama PRIVATE src/backend/no_executorch.cpp)
+endif()
+
+if(QNN_LLAMA_JNI)
+  add_subdirectory(android)
 endif()
 
 add_library(qnn_llama_cli OBJECT src/cli/flags.cpp src/cli/main.cpp src/cli/outputs.cpp

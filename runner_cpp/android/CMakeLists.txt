@@ -1,0 +1,10 @@
+# The JNI library. The NDK has jni.h; a host needs a JDK, and without one builds the rest.
+if(NOT ANDROID)
+  find_package(JNI OPTIONAL_COMPONENTS JVM)
+  if(NOT JNI_FOUND)
+    return()
+  endif()
+endif()
+add_library(qnn_llama_jni SHARED src/main/cpp/session_jni.cpp)
+target_include_directories(qnn_llama_jni SYSTEM PRIVATE ${JNI_INCLUDE_DIRS})
+target_link_libraries(qnn_llama_jni PRIVATE qnn_llama)

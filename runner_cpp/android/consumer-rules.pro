@@ -1,0 +1,2 @@
+# The JNI library finds these classes and their members by name.
+-keep class qnn.llama.** { *; }
