@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import llm
 from llm.artifact.manifest import read_manifest
@@ -33,13 +33,14 @@ def speeds(decode: Callable[[], int]) -> list[float]:
 
 @torch.inference_mode()
 def in_float(model: torch.nn.Module, prompt: list[int]) -> list[float]:
-    cache = model(torch.tensor([prompt[:-1]])).past_key_values
+    cache = DynamicCache(config=model.config)
+    model(torch.tensor([prompt[:-1]]), cache=cache)
 
     def decode() -> int:  # a bare loop, without the overhead of `generate`
         token = torch.tensor([prompt[-1:]])
         for _ in range(TOKENS):
-            token = model(token, past_key_values=cache).logits.argmax(-1)
-        return TOKENS
+            token = model(token, cache=cache).logits.argmax(-1)
+        return cache.get_seq_length() - len(prompt[:-1])
 
     return speeds(decode)
 
