@@ -33,6 +33,7 @@ add_library(qnn_llama_base STATIC
 target_include_directories(qnn_llama_base PUBLIC include src)
 
 add_subdirectory(src/text)
+add_subdirectory(src/schema)
 
 add_library(qnn_llama_core STATIC
   src/model/container.cpp src/model/manifest.cpp src/model/methods.cpp src/model/model.cpp
@@ -42,7 +43,7 @@ add_library(qnn_llama_core STATIC
   src/generate/ngrams.cpp src/generate/logprobs.cpp src/generate/reply_text.cpp src/generate/sampler.cpp
   src/chat/completion.cpp src/chat/messages.cpp src/chat/request.cpp src/chat/splitter.cpp
   src/session/requests.cpp src/session/saved.cpp src/session/session.cpp)
-target_link_libraries(qnn_llama_core PUBLIC qnn_llama_text qnn_llama_base)
+target_link_libraries(qnn_llama_core PUBLIC qnn_llama_schema qnn_llama_text qnn_llama_base)
 
 if(QNN_LLAMA_TESTS)
   enable_testing()

@@ -1,6 +1,8 @@
 #include "base/token_mask.h"
 
+#include <algorithm>
 #include <cstring>
+#include <functional>
 
 namespace qnn_llama {
 namespace {
@@ -9,6 +11,10 @@ namespace {
 using Lanes = uint16_t __attribute__((vector_size(16)));
 
 }  // namespace
+
+void TokenMask::allow(const TokenMask& others) {
+  std::transform(bits_.begin(), bits_.end(), others.bits_.begin(), bits_.begin(), std::bit_or<>());
+}
 
 bool TokenMask::empty() const {
   return std::all_of(bits_.begin(), bits_.end(), [](uint8_t bits) { return bits == 0; });

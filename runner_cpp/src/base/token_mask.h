@@ -1,7 +1,6 @@
 // The set of tokens that may be drawn next.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -15,8 +14,8 @@ class TokenMask {
 
   bool allows(size_t id) const { return id / 8 < bits_.size() && bits_[id / 8] >> id % 8 & 1; }
   void allow(size_t id) { bits_[id / 8] |= 1 << id % 8; }
+  void allow(const TokenMask& others);  // of the same size
   void forbid(size_t id) { bits_[id / 8] &= ~(1 << id % 8); }
-  void clear() { std::fill(bits_.begin(), bits_.end(), 0); }
   bool empty() const;
 
   // Sets the quantized logits of forbidden tokens to 0, and raises the others to at least 1. So a

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "base/error.h"
+#include "schema/constraint.h"
 
 namespace qnn_llama {
 namespace {
@@ -155,7 +156,10 @@ const Step& Generator::plan_decode(Tree& tree) {
   if (request_.max_tokens >= 0) {
     left = std::min(left, request_.max_tokens - (size - int(reply_.prompt_count)));
   }
-  const double expected = guesser_->grow(tree, verify->tokens, /*depth=*/left - 1);
+  int32_t forced[kMaxTreeSize];
+  const size_t count =
+      extras_->constraint ? extras_->constraint->forced(forced, verify->tokens - 1) : 0;
+  const double expected = guesser_->grow(tree, verify->tokens, /*depth=*/left - 1, forced, count);
   if (expected > planner_.verify_overhead(*verify, plain)) return *verify;
   tree.size = 1;
   return plain;
@@ -163,7 +167,8 @@ const Step& Generator::plan_decode(Tree& tree) {
 
 // Draws a token from a row of the latest head, and adds it to the reply.
 Generator::Stop Generator::accept(int row) {
-  const TokenMask* mask = nullptr;
+  Constraint* constraint = extras_->constraint;
+  const TokenMask* mask = constraint ? constraint->allowed() : nullptr;
   uint16_t* logits = row == kAfterPrefix ? engine_.prefix_logits() : engine_.logits(row, mask);
   if (extras_->top_logprobs) logprobs_.read(logits, mask, *extras_->top_logprobs);
   const int32_t id = sampler_.sample(logits, ids_, mask);
@@ -173,6 +178,7 @@ Generator::Stop Generator::accept(int row) {
   const std::string_view text = is_stop ? "" : decoder_.push(id);
   report(id, text);
   if (is_stop) return QNN_LLAMA_STOP_ID;
+  if (constraint) constraint->accept(id);
   emit(text_.append(text));
   if (text_.stopped()) return QNN_LLAMA_STOP_STRING;
   return limit();

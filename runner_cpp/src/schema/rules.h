@@ -29,8 +29,8 @@ struct ReplyRules {
   Json schema;  // for kSchema
 
   std::vector<Tool> tools;  // without any, the fields below do not count
-  // A call always starts with its "name". Where the format has no `open`, a reply that starts with
-  // `{"name"`, after any white space and control tokens, is a call.
+  // A call always starts with its "name". Where the format has no `open`, free content cannot start
+  // with a brace, since that opens a call.
   ToolFormat tool_format{};
   ToolChoice tool_choice = ToolChoice::kAuto;
   std::string tool_name;  // for kNamed, which makes exactly one call

@@ -1,0 +1,190 @@
+#include "schema/constraint.h"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "base/bytes.h"
+#include "base/error.h"
+#include "schema/reply_matcher.h"
+#include "schema/vocabulary.h"
+
+namespace qnn_llama {
+
+using schema::is_space;
+using schema::ReplyMatcher;
+using schema::Vocabulary;
+using State = ReplyMatcher::State;
+
+class Constraint::Reply {
+ public:
+  Reply(const Tokenizer& tokenizer, int size, const std::vector<int32_t>& stop_ids)
+      : tokenizer_(tokenizer),
+        size_(size),
+        vocabulary_(tokenizer, size, stop_ids),
+        mask_(size),
+        states_(vocabulary_.text.depth() + 1) {
+    forced_.reserve(kMaxForcedBytes + 1);
+  }
+
+  void start(const ReplyRules& rules) {
+    state_ = matcher_.start(rules);
+    spaced_as_usual_ = true;
+    markers_.clear();
+    for (const int32_t id : vocabulary_.controls) {
+      if (matcher_.is_in_marker(tokenizer_.bytes(id))) markers_.push_back(id);
+    }
+    if (const std::string triggers = matcher_.triggers(); triggers != triggers_) {
+      triggers_ = triggers;
+      triggering_.clear();
+      for (int32_t id = 0; id < size_; ++id) {
+        if (tokenizer_.bytes(id).find_first_of(triggers) != std::string::npos)
+          triggering_.push_back(id);
+      }
+    }
+  }
+
+  const TokenMask* allowed() {
+    const bool may_end = matcher_.may_end(state_);
+    if (!state_.is_free()) {
+      allow_what_fits();
+    } else if (!forbid_what_misfits() && may_end) {
+      return nullptr;
+    }
+    for (const int32_t id : vocabulary_.stops) may_end ? mask_.allow(id) : mask_.forbid(id);
+    if (!mask_.empty()) return &mask_;
+    throw Error(Code::kInvalidArgument,
+                "the model has no token with which the reply could go on or end",
+                "use a chat model whose tokenizer can write all of the schema's characters");
+  }
+
+  void accept(int32_t id) {
+    if (is_silent(id)) return;
+    for (const char byte : tokenizer_.bytes(id)) {
+      if (state_.in_json() && state_.json.depth() > 0 && !state_.json.in_string()) {
+        spaced_as_usual_ &= (is_space(byte) ? byte : 0) == state_.usual_space();
+      }
+      if (!matcher_.step(state_, byte))
+        throw Error(Code::kInternal, cat("the forbidden token ", id, " was drawn"));
+    }
+    matcher_.compact(state_);
+  }
+
+  // Cuts the forced text into the longest tokens, which is mostly how the tokenizer cuts it too.
+  size_t forced(int32_t* out, size_t limit) {
+    const bool ends_token = find_forced_text();
+    std::string_view text = forced_;
+    size_t count = 0;
+    while (count < limit) {
+      auto token = vocabulary_.text.longest(text);
+      for (const int32_t id : markers_) {
+        if (starts_with(text, tokenizer_.bytes(id))) token = {tokenizer_.bytes(id), id};
+      }
+      text.remove_prefix(token.first.size());
+      if (token.first.empty() || (text.empty() && !ends_token)) break;
+      out[count++] = token.second;
+    }
+    return count;
+  }
+
+ private:
+  static constexpr size_t kMaxForcedBytes = 96;
+
+  // A control token that is no marker adds nothing to the text.
+  bool is_silent(int32_t id) const {
+    return tokenizer_.is_control(id) && !std::count(markers_.begin(), markers_.end(), id);
+  }
+
+  bool takes(int32_t id) {
+    if (tokenizer_.is_control(id) && state_.in_json()) return false;
+    if (is_silent(id)) return state_.is_free();
+    State state = state_;
+    const std::string_view bytes = tokenizer_.bytes(id);
+    return std::all_of(bytes.begin(), bytes.end(),
+                       [&](char byte) { return matcher_.step(state, byte); });
+  }
+
+  void allow_what_fits() {
+    const uint32_t free = state_.in_json() ? state_.json.free_characters(Vocabulary::kLongest) : 0;
+    mask_ = vocabulary_.within_string[free];
+    states_[0] = state_;
+    const auto step = [this](State& state, uint8_t byte) { return matcher_.step(state, byte); };
+    (free ? vocabulary_.beyond_string : vocabulary_.text).walk(states_.data(), step, mask_);
+    for (const int32_t id : markers_) {
+      if (takes(id)) mask_.allow(id);
+    }
+  }
+
+  // In free text, only a token that ends it can go wrong. Returns whether any does.
+  bool forbid_what_misfits() {
+    mask_ = vocabulary_.all;
+    bool any = false;
+    for (const auto* ids : {&std::as_const(triggering_), &vocabulary_.controls}) {
+      for (const int32_t id : *ids) {
+        if (!takes(id)) mask_.forbid(id), any = true;
+      }
+    }
+    return any;
+  }
+
+  // Fills forced_ with the text that must come, as the templates space it and without escapes.
+  // Returns whether a token is likely to end with it, and not to take in what follows.
+  bool find_forced_text() {
+    forced_.clear();
+    State state = state_;
+    while (!state.is_free() && forced_.size() < kMaxForcedBytes) {
+      if (matcher_.may_end(state)) return true;
+      const bool in_string = state.in_json() && state.json.in_string();
+      const std::optional<char> byte = only_byte(state, in_string);
+      if (!byte) break;
+      if (!spaced_as_usual_ && state.in_json() && !in_string && *byte != ':' && *byte != ',') break;
+      if (const char space = state.usual_space()) forced_ += space;
+      forced_ += *byte;
+      matcher_.step(state, *byte);
+    }
+    return !forced_.empty() && state.in_json() &&
+           (state.json.at_start_of_string() || (forced_.back() == ':' && !state.json.in_string()));
+  }
+
+  std::optional<char> only_byte(const State& state, bool in_string) {
+    std::optional<char> only;
+    for (int byte = in_string ? ' ' : '!'; byte < 256; ++byte) {
+      if (State next = state; byte == '\\' || !matcher_.step(next, byte)) continue;
+      if (only) return std::nullopt;
+      only = char(byte);
+    }
+    return only;
+  }
+
+  const Tokenizer& tokenizer_;
+  const int size_;
+  const Vocabulary vocabulary_;
+  ReplyMatcher matcher_;
+  std::vector<int32_t> markers_;  // the control tokens that spell a marker, or a part of one
+  std::string triggers_;
+  std::vector<int32_t> triggering_;  // the tokens with one of those bytes
+
+  State state_;
+  bool spaced_as_usual_ = true;  // the reply's JSON, so far
+  TokenMask mask_;
+  std::vector<State> states_;
+  std::string forced_;
+};
+
+Constraint::Constraint(const Tokenizer& tokenizer, int vocab_size, std::vector<int32_t> stop_ids)
+    : tokenizer_(tokenizer), vocab_size_(vocab_size), stop_ids_(std::move(stop_ids)) {}
+
+Constraint::~Constraint() = default;
+
+void Constraint::start(const ReplyRules& rules) {
+  if (!reply_) reply_ = std::make_unique<Reply>(tokenizer_, vocab_size_, stop_ids_);
+  reply_->start(rules);
+}
+
+const TokenMask* Constraint::allowed() { return reply_->allowed(); }
+void Constraint::accept(int32_t id) { reply_->accept(id); }
+size_t Constraint::forced(int32_t* out, size_t limit) { return reply_->forced(out, limit); }
+
+}  // namespace qnn_llama

@@ -1,0 +1,76 @@
+// JSON Schemas, compiled to the shapes that a value may have. See docs/schemas.md.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+
+namespace qnn_llama::schema {
+
+using Word = std::u32string;  // in code points, in which a schema counts lengths
+
+// Throws Error if `text` is not UTF-8.
+Word to_word(std::string_view text);
+
+// A set of values: those that have any of its shapes.
+using Node = uint32_t;
+constexpr Node kNothing = 0;
+
+constexpr uint32_t kUnbounded = UINT32_MAX;
+// Of a value's nested arrays and objects. Json::parse can read it, even inside a few others.
+constexpr int kMaxDepth = Json::kMaxDepth - 4;
+
+struct Shape {
+  // A literal is null, true, false or one number, and a constant is one string.
+  enum Kind { kLiteral, kConstant, kInteger, kNumber, kString, kArray, kObject };
+  struct Property {
+    Word name;
+    Node value;
+    bool required;
+  };
+
+  Shape(Kind kind, Word text = {}) : kind(kind), text(std::move(text)) {}
+
+  Node item(size_t index) const;
+  const Property* find(std::u32string_view name) const;
+
+  Kind kind;
+  Word text;  // of a literal or constant; for an object, the key that must come first, if any
+  uint32_t min = 0, max = kUnbounded;  // a string's or an array's length
+  std::vector<Node> first_items;
+  std::vector<Property> properties;  // sorted by name
+  Node rest = kNothing;              // of other items or properties
+
+  // Schema sets these.
+  Node node = kNothing;
+  int depth = kMaxDepth + 1;  // of its shallowest value; above kMaxDepth if it has none
+};
+
+class Schema {
+ public:
+  static constexpr size_t kMaxBytes = 256 << 10;  // of one schema, without white space
+
+  // Adds the values that fit both `schema` and `also`. Throws Error(Code::kInvalidArgument) if
+  // there are none, or if the schema cannot be enforced; the message calls it `name`.
+  Node add(const Json& schema, const Json& also, const std::string& name);
+  // Adds a set whose shapes use the nodes so far.
+  Node add(std::vector<Shape> shapes);
+
+  size_t size() const { return nodes_.size(); }
+  const std::vector<Shape>& shapes(Node node) const { return nodes_[node]; }
+  int depth(Node node) const { return depths_[node]; }
+
+ private:
+  void measure(Node first);
+  int depth_of(const Shape& shape) const;
+
+  std::vector<std::vector<Shape>> nodes_{1};
+  std::vector<int> depths_{kMaxDepth + 1};
+  size_t work_ = 0;  // of all compiling so far
+};
+
+}  // namespace qnn_llama::schema

@@ -1,0 +1,201 @@
+// Limits and fuzzing of constraints. tests/test_schemas.py compares them with `jsonschema`.
+#include <cstdlib>
+#include <random>
+
+#include "check.h"
+#include "schema/constraint.h"
+#include "text/sample.h"
+
+using namespace qnn_llama;
+
+namespace {
+
+constexpr int kVocab = 262;
+
+struct Fixture {
+  void start(const std::string& schema) {
+    rules.content = ReplyRules::Content::kSchema;
+    rules.schema = Json::parse(schema);
+    constraint.start(rules);
+  }
+
+  // The number of bytes that the masks let through.
+  size_t feed(const std::string& text) {
+    size_t at = 0;
+    for (; at < text.size() && constraint.allowed()->allows(uint8_t(text[at])); ++at) {
+      constraint.accept(uint8_t(text[at]));
+    }
+    return at;
+  }
+
+  const std::string tables = sample::section(sample::arrays(TokenTables::kByteLevel, {}));
+  const Tokenizer tokenizer{tables.data(), tables.size()};
+  Constraint constraint{tokenizer, kVocab, {sample::kEnd}};
+  ReplyRules rules;
+};
+
+std::string repeated(const std::string& text, int count) {
+  std::string all;
+  while (count-- > 0) all += text;
+  return all;
+}
+
+// Mostly sound keywords in any mix, with now and then a value of the wrong kind.
+std::string random_schema(std::mt19937& random, int depth) {
+  const auto pick = [&](std::initializer_list<const char*> texts) {
+    return texts.begin()[random() % texts.size()];
+  };
+  const auto value = [&] {
+    return pick({"null", "true", "0", "1", "-1.5", "2.0", "1e300", R"("")", R"("a")", R"("é\n😀")",
+                 "\"\xFF\"", "[]", "[1,[2]]", "{}", R"({"a":{"b":1}})"});
+  };
+  const auto inner = [&] { return random_schema(random, depth + 1); };
+  if (depth > 3 || random() % 12 == 0) return pick({"true", "{}", "false", R"({"type":"null"})"});
+  std::string text;
+  for (int count = 1 + random() % 3; count > 0; --count) {
+    text += text.empty() ? '{' : ',';
+    const char* keyword = "";
+    std::string content;
+    const auto two = [&](const char* a, const char* b, const char* c, auto make) {
+      content = a + std::string(make()) + b;  // in two statements, so that the order is fixed
+      content += std::string(make()) + c;
+    };
+    switch (random() % 10) {
+      case 0:
+        keyword = "type",
+        content = pick({R"("object")", R"("array")", R"("string")", R"(["integer","null"])"});
+        break;
+      case 1:
+        keyword = pick({"enum", "enum", "const"}), two("[", ",", "]", value);
+        break;
+      case 2:
+      case 3:
+        keyword = pick({"anyOf", "allOf", "prefixItems"}), two("[", ",", "]", inner);
+        break;
+      case 4:
+      case 5:
+        keyword = pick({"properties", "properties", "$defs"}),
+        two(R"({"a":)", R"(,"b":)", "}", inner);
+        break;
+      case 6:
+        keyword = pick({"items", "additionalProperties"}), content = inner();
+        break;
+      case 7:
+        keyword = "required", content = pick({R"(["a"])", R"(["b","a"])", R"([""])"});
+        break;
+      case 8:
+        keyword = pick({"minItems", "maxItems", "minLength", "maxLength"}),
+        content = pick({"0", "1", "3"});
+        break;
+      default:
+        keyword = "$ref", content = pick({R"("#")", R"("#")", R"("#/$defs/a")", R"("#/anyOf/1")",
+                                          R"("#/%6")", R"("#/items/~")"});
+    }
+    text += cat('"', keyword, "\":", random() % 40 ? content : value());
+  }
+  return text + "}";
+}
+
+}  // namespace
+
+TEST(fuzz_schemas) {
+  const char* setting = std::getenv("FUZZ_ROUNDS");
+  const int rounds = setting ? std::atoi(setting) : 300;
+  std::mt19937 random(rounds);
+  Fixture f;
+  int refused = 0, finished = 0;
+  for (int round = 0; round < rounds; ++round) {
+    const std::string schema = random_schema(random, 0);
+    const bool tools = round % 4 == 0;
+    f.rules = {};
+    if (tools) {
+      f.rules.thinking = {"<think>", "aba"};
+      f.rules.tools = {{"f", Json::parse(schema)}, {"fé", {}}};
+      f.rules.tool_format = {round % 8 ? "<think>>" : "", round % 8 ? ">" : "", "a", true};
+      f.rules.tool_choice = ReplyRules::ToolChoice(random() % 3);
+    }
+    try {
+      f.start(schema);
+    } catch (const Error& error) {
+      CHECK(error.code() == Code::kInvalidArgument);
+      ++refused;
+      continue;
+    }
+    // From here on nothing may throw: allowed() would at a dead end.
+    std::string text;
+    for (int step = 0; step < 24; ++step) {
+      int32_t id = 0;
+      const bool forced = f.constraint.forced(&id, 1);
+      const TokenMask* mask = f.constraint.allowed();
+      const auto allowed = [&] { return !mask || mask->allows(id); };
+      if (!forced || !allowed()) id = "\"\"{}[],\\ab"[random() % 10];
+      while (!allowed()) id = random() % kVocab;
+      if (id == sample::kEnd) {
+        if (!tools) Json::parse(text);
+        ++finished;
+        break;
+      }
+      f.constraint.accept(id);
+      text += f.tokenizer.bytes(id);
+    }
+  }
+  CHECK(refused > rounds / 20 && finished > rounds / 20);  // both sides of the checks are reached
+}
+
+TEST(schemas_have_limits) {
+  Fixture f;
+  CHECK_FAILS(kInvalidArgument, "the limit is 262144",
+              f.start(R"({"title":")" + std::string(1 << 18, 'a') + "\"}"));
+  const std::string choice = R"({"anyOf":[{"minItems":1},{"maxItems":9}]},)";
+  CHECK_FAILS(kInvalidArgument, "too many alternatives",
+              f.start(R"({"allOf":[)" + repeated(choice, 400) + "true]}"));
+  CHECK_FAILS(kInvalidArgument, "'\xEF\xBF\xBD' is not valid UTF-8",
+              f.start("{\"const\":\"\xFF\"}"));
+}
+
+TEST(replies_have_limits_and_can_end_at_each) {
+  Fixture f;
+  f.start("true");
+  CHECK(f.feed(std::string(99, ' ')) == 16);
+  CHECK(f.feed(std::string(99, '[')) == 60);
+  CHECK(f.feed(std::string(99, '9')) == 40);
+  CHECK(f.feed("e269") == 3 && f.feed("8") == 1);
+  CHECK(f.feed(std::string(999, '\n')) == 16 + 4 * 60);
+  CHECK(f.feed(std::string(99, ']')) == 60 && f.constraint.allowed()->allows(sample::kEnd));
+
+  // An object needs room for its array, so the last level is closed to it.
+  f.start(R"({"items":{"$ref":"#"},"required":["a"],"properties":{"a":{"type":"array"}}})");
+  CHECK(f.feed(std::string(59, '[') + "{") == 59);
+}
+
+// With a stack for each alternative, this would take 2 to the 50th of them.
+TEST(nested_alternatives_do_not_multiply) {
+  Fixture f;
+  f.start(R"({"anyOf":[{"items":{"$ref":"#"},"maxItems":1},{"items":{"$ref":"#"},"minItems":3}]})");
+  CHECK(f.feed(std::string(50, '[') + "1,2]") == 53);
+  CHECK(f.feed(",3" + std::string(50, ']')) == 52);
+}
+
+TEST(a_repeated_schema_and_its_masks_allocate_little) {
+  Fixture f;
+  const auto allocations_of = [](auto action) {
+    const size_t before = test::allocations;
+    action();
+    return test::allocations - before;
+  };
+  std::string schema = R"({"items":{"enum":[0)";
+  for (int i = 1; i < 200; ++i) schema += cat(",", i);
+  f.start(schema + "]}}");
+  CHECK(allocations_of([&] { f.constraint.start(f.rules); }) < 50);
+  const std::string text = "[" + repeated("17, ", 50) + "199]";
+  CHECK(allocations_of([&] { CHECK(f.feed(text) == text.size()); }) < 4);
+}
+
+TEST(a_reply_that_no_token_can_end_is_an_error) {
+  Fixture f;
+  Constraint endless(f.tokenizer, '!' + 1, {});
+  f.start("true");
+  endless.start(f.rules);
+  for (int i = 0; i < 16; ++i) endless.accept(' ');
+  CHECK_FAILS(kInvalidArgument, "no token", endless.allowed());
+}

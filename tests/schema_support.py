@@ -1,0 +1,163 @@
+"""Schemas with documents that fit them, and the C++ driver of constraints."""
+
+import json
+import subprocess
+from enum import Enum
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from text_support import BUILD
+
+from llm.text.tokenizer import pack_tokenizer
+
+HERMES = ["<tool_call>", "</tool_call>", "arguments", True]
+LLAMA = ["", "", "parameters", False]
+STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
+BOOLEAN, NULL = {"type": "boolean"}, {"type": "null"}
+AWKWARD = 'a "b" \\ / \n\t\x00\x7f é 한 😀 \U0010ffff </tool_call> <|end|>'
+
+
+def closed(optional=(), **properties):
+    required = [name for name in properties if name not in optional]
+    rules = {"properties": properties, "required": required, "additionalProperties": False}
+    return {"type": "object", **rules}
+
+
+def array(items, **bounds):
+    return {"type": "array", "items": items, **bounds}
+
+
+def ref(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+class Unit(Enum):
+    CELSIUS = "celsius"
+    FAHRENHEIT = "fahrenheit"
+
+
+class Weather(BaseModel):
+    """The weather in a city."""
+
+    city: str = Field(description="Its name", min_length=1, max_length=20, examples=["Oslo"])
+    unit: Unit = Field(Unit.CELSIUS, description="Of temperatures")
+    days: int | None = None
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    kind: Literal["leaf", "group"]
+    size: tuple[int, float]
+    tags: dict[str, bool] = {}
+    parts: list["Part"] = []
+
+
+LEAF = {"kind": "leaf", "size": [1, 2.5]}
+TERM = [closed(left=ref("term"), op={"const": op}) for op in "+*"]
+ODD_REFS = {"a/b": NULL, "c~d": BOOLEAN, "e f": {"const": 3}}
+
+# Each is a schema, and then documents that fit it.
+CASES = [
+    (True, None, [[{"a": [1]}]], AWKWARD),
+    ({}, {"": {"": 0}}, -0.5),
+    (NULL, None),
+    (BOOLEAN, True, False),
+    (INTEGER, 0, -7, 10**30),
+    (NUMBER, 12, 0.001, -1.5e-300, 6.02e23, 1e300),
+    (STRING, "", AWKWARD, "the quick brown Fox" * 20),
+    ({"type": ["string", "null"]}, None, "null"),
+    ({"type": ["integer", "array", "boolean"]}, 1, [], True),
+    ({**STRING, "maxLength": 0}, ""),
+    ({**STRING, "minLength": 3, "maxLength": 3}, "abc", "😀\n한", 'é\\"'),
+    ({**STRING, "minLength": 5}, "hello", AWKWARD),
+    ({**STRING, "maxLength": 150}, "a" * 150, "😀" * 150),
+    ({"maxLength": 2, "maxItems": 1}, "ab", [1], 1234, {"abc": 1, "d": 2}),
+    ({"enum": ["red", "green", "greenish", ""]}, "red", "green", "greenish", ""),
+    ({"enum": ["é", "è", "😀", "😁", "한", 'a"\n/\\']}, "è", "😀", "😁", "한", 'a"\n/\\'),
+    ({"enum": [1, 12, 1.5, -1, None, True, "1"]}, 1, 12, 1.5, -1, None, True, "1"),
+    ({"enum": [[], [1, [2]], {"a": {"b": 1}, "c": 0}]}, [], [1, [2]], {"c": 0, "a": {"b": 1}}),
+    ({"enum": [f"item {n}" for n in range(300)]}, "item 0", "item 29", "item 299"),
+    ({**STRING, "enum": ["a", "abc", 1, None], "minLength": 2}, "abc"),
+    ({**INTEGER, "enum": [2.0, 2.5, "2", True]}, 2),
+    ({"const": AWKWARD}, AWKWARD),
+    ({"const": None}, None),
+    ({"const": {"a": [1]}, "enum": [{"a": [1]}, {"a": [True]}, {"a": [1], "b": 0}]}, {"a": [1]}),
+    ({"type": "array"}, [], [1, "a", [None], {}]),
+    (array(INTEGER, minItems=2, maxItems=4), [1, 2], [1, 2, 3, 4]),
+    (array(False), []),
+    (array(STRING, maxItems=0), []),
+    (array(array(NUMBER, minItems=1), maxItems=3), [[1.5], [2, 3]], []),
+    ({**array(NULL, minItems=1), "prefixItems": [STRING, INTEGER]}, ["a"], ["a", 1, None, None]),
+    ({"type": "object"}, {}, {"a": 1, "ab": {"a": []}, AWKWARD: None}),
+    (closed(), {}),
+    (closed(a=INTEGER, ab=STRING, abc=NULL), {"abc": None, "a": 1, "ab": ""}),
+    (closed("ab", a=BOOLEAN, b=NUMBER, c=STRING), {"c": ""}, {"c": "", "b": 1.5, "a": False}),
+    (closed(**{"": NULL, "größe": INTEGER, '"😀"': NULL}), {'"😀"': None, "größe": 1, "": None}),
+    (closed("a", a=False, b=NULL), {"b": None}),
+    ({"type": "object", "additionalProperties": INTEGER}, {"a": 1, "b": 2}),
+    ({"properties": {"a": STRING, "b": False}, "additionalProperties": NULL}, {"a": "", "c": None}),
+    ({"type": "object", "required": ["id"], "additionalProperties": NULL}, {"i": None, "id": None}),
+    (closed(type=STRING, enum=INTEGER, pattern=NULL), {"type": "", "enum": 1, "pattern": None}),
+    ({"anyOf": [{**STRING, "maxLength": 2}, {"const": "the dog"}, NULL]}, "ab", "the dog"),
+    ({"anyOf": [{**STRING, "maxLength": 1}, {**STRING, "minLength": 4}]}, "a", "abcd"),
+    ({"anyOf": [array(INTEGER), array(STRING, minItems=2)]}, [], [1], ["a", "b"]),
+    ({"anyOf": [INTEGER, {"const": 1.5}, {**STRING, "minLength": 2, "maxLength": 1}]}, 1, 1.5),
+    (
+        {"anyOf": [closed(a=INTEGER, b={"const": "x"}), closed(a=STRING, b={"const": "y"})]},
+        {"a": 1, "b": "x"},
+        {"b": "y", "a": ""},
+    ),
+    (
+        {**closed("ab", a=NULL, b=NULL), "anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {"a": None},
+        {"b": None},
+    ),
+    ({"allOf": [closed("a", a=NUMBER), {"properties": {"a": INTEGER, "b": NULL}}]}, {}, {"a": 1}),
+    ({**ref("s"), "maxLength": 3, "$defs": {"s": {**STRING, "minLength": 2}}}, "ab", "abc"),
+    (
+        array({"anyOf": [{"$ref": f"#/definitions/{key}"} for key in ("a~1b", "c~0d", "e%20f")]})
+        | {"definitions": ODD_REFS},
+        [None, True, 3],
+    ),
+    (closed(next={"anyOf": [{"$ref": "#"}, NULL]}), {"next": {"next": {"next": None}}}),
+    (array({"$ref": "#"}, maxItems=2), [[], [[], []]]),
+    (closed("a", a=ref("endless")) | {"$defs": {"endless": closed(a=ref("endless"))}}, {}),
+    (
+        {**ref("term"), "$defs": {"term": {"anyOf": [*TERM, INTEGER]}}},
+        {"left": {"left": {"op": "+", "left": 1}, "op": "*"}, "op": "+"},
+    ),
+    (
+        Weather.model_json_schema(),
+        {"city": "Zürich"},
+        {"city": "San Francisco", "unit": "fahrenheit", "days": 3},
+        {"days": None, "note": ["more"], "city": "Oslo"},
+    ),
+    (
+        Part.model_json_schema(),
+        LEAF,
+        {"kind": "group", "size": [0, 0], "tags": {"new": True}, "parts": [LEAF, LEAF]},
+    ),
+]
+
+
+class Driver:
+    """The C++ constraint on a Hugging Face tokenizer, whose `eos_token` is the stop id."""
+
+    def __init__(self, tokenizer, folder):
+        binary = BUILD / "bin" / "qnn_llama_schema_driver"
+        assert binary.exists(), f"{binary} is missing: run `make test`"
+        self.command = [binary, folder / "tables.bin", str(tokenizer.eos_token_id)]
+        self.command[1].write_bytes(pack_tokenizer(tokenizer))
+        self.tokenizer = tokenizer
+
+    def ask(self, requests):
+        """An answer for each request; that of a refused one is the error's message."""
+        lines = "".join(json.dumps(request) + "\n" for request in requests).encode()
+        done = subprocess.run(self.command, input=lines, stdout=subprocess.PIPE, check=True)
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    def encode(self, text, controls=False):
+        backend = self.tokenizer.backend_tokenizer
+        backend.encode_special_tokens = not controls
+        return backend.encode(text, add_special_tokens=False).ids
