@@ -96,6 +96,12 @@ if(NOT CMAKE_CROSSCOMPILING)
   add_dependencies(qnn_llama_runner qnn_llama_command)
   set_target_properties(qnn_llama_command PROPERTIES INSTALL_RPATH "$ORIGIN")
   install(TARGETS qnn_llama_command LIBRARY DESTINATION lib)
+
+  # Export checks a chat template with this.
+  add_executable(qnn_llama_chat_ids src/text/chat_ids.cpp)
+  target_link_libraries(qnn_llama_chat_ids PRIVATE qnn_llama_text)
+  add_dependencies(qnn_llama_runner qnn_llama_chat_ids)
+  install(TARGETS qnn_llama_chat_ids RUNTIME DESTINATION bin)
 endif()
 
 # A device has all files in one folder. In the wheel the prefix is site-packages/llm/_native.

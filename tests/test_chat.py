@@ -1,17 +1,22 @@
 """The runner's chat format against `apply_chat_template`."""
 
+import json
 import random
-from datetime import date
+from datetime import date, datetime
 from functools import cache
 from itertools import product
+from pathlib import Path
 
 import pytest
 from text_support import PIPELINES, REAL_TOKENIZERS, Driver, mixed_text, real_tokenizer, wrap
 from tokenizers import AddedToken, Tokenizer
 
 from llm.errors import UserError
-from llm.text.chat import chat_format, prefix_id
+from llm.text.chat import chat_traits, prefix_id
+from llm.text.chat_template import Chat, conversation
 
+# What the first release made of the templates below.
+LAYOUTS = json.loads((Path(__file__).parent / "golden/format1-chats.json").read_text())
 CONTROLS = ["<s>", "</s>", "<|open|>", "<|close|>"]
 THINKING = ["<think>", "</think>", "<think>\n", "\n</think>\n\n"]
 
@@ -98,11 +103,6 @@ def chat_tokenizer(pipeline, template, special=True, normalized=False):
     return wrap(backend, chat_template=template, **names)
 
 
-def conversation(roles, texts):
-    names = {"s": "system", "u": "user", "a": "assistant"}
-    return [{"role": names[r], "content": text} for r, text in zip(roles, texts, strict=False)]
-
-
 def random_conversations(count, extra=THINKING):
     rng = random.Random(1)
     shapes = [rng.choice(["", "s"]) + "uauauau"[: rng.randint(1, 7)] for _ in range(count)]
@@ -140,8 +140,22 @@ def assert_typed_controls_stay_text(tokenizer, driver, controls):
 def test_ids_are_those_of_the_template(name, tmp_path):
     tokenizer = chat_tokenizer(*TEMPLATES[name])
     driver = Driver(tokenizer, tmp_path)
-    assert_same_ids(tokenizer, driver, random_conversations(200))
-    assert_typed_controls_stay_text(tokenizer, driver, CONTROLS)
+    for stored in (driver.format, LAYOUTS[name]):
+        driver.format = stored
+        assert_same_ids(tokenizer, driver, random_conversations(100))
+        assert_typed_controls_stay_text(tokenizer, driver, CONTROLS)
+
+
+def test_format_1_refuses_what_its_layouts_lack(tmp_path):
+    driver = Driver(chat_tokenizer(*TEMPLATES["instructions-5"]), tmp_path)
+    driver.format = LAYOUTS["instructions-5"] | {"system_switches": ["/quick"]}
+    chats = [Chat(conversation(roles, ["/quick", "y", "z"])) for roles in ("a", "uu", "sus", "su")]
+    chats += [Chat(conversation("s", "x")), Chat(conversation("u", "x"), tools=[{}])]
+    named = ["1 has the role assistant, not user", "2 has the role user, not assistant"]
+    named += ["3 has the role system, not assistant", "takes '/quick'"]
+    named += ["cannot end with the system message", "tools: this file is of format 1"]
+    for refusal, words in zip(driver.chats(chats), named, strict=True):
+        assert words in refusal
 
 
 @pytest.mark.parametrize("name", ["instructions-4", "instructions-5", "reasoning"])
@@ -174,7 +188,8 @@ def test_a_message_merges_with_the_text_of_the_template(tmp_path):
 
 def test_the_date_is_that_of_the_run(tmp_path):
     tokenizer = chat_tokenizer("llama3", DATED.replace("%d %b", "%A %d %b (%m)"))
-    (ids,) = Driver(tokenizer, tmp_path).chat([conversation("u", ["%d"])], date="2031-03-09")
+    day = datetime(2031, 3, 9).timestamp()
+    (ids,) = Driver(tokenizer, tmp_path).chats([Chat(conversation("u", ["%d"]))], day)
     assert "Today is Sunday 09 Mar (03) 2031.\n\n<|close|><|open|>user\n\n%d" in tokenizer.decode(
         ids
     )
@@ -183,8 +198,6 @@ def test_the_date_is_that_of_the_run(tmp_path):
 def test_a_system_prompt_alone(tmp_path):
     tokenizer = chat_tokenizer(*TEMPLATES["dated"])
     assert_same_ids(tokenizer, Driver(tokenizer, tmp_path), [conversation("s", [" Be kind. "])])
-    driver = Driver(chat_tokenizer(*TEMPLATES["instructions-5"]), tmp_path)
-    assert "cannot end with the system message" in driver.chat([conversation("s", ["x"])])[0]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +205,7 @@ def test_a_system_prompt_alone(tmp_path):
     [
         (NO_SYSTEM + turns(), False),
         (turns("m.content if m.role != 'system' else ''"), False),
-        (turns("m.content.replace('%', '') if m.role == 'system' else m.content"), True),
+        (turns("m.content | center if m.role == 'system' else m.content"), True),
     ],
     ids=["raises", "drops", "rewrites"],
 )
@@ -211,65 +224,67 @@ def test_a_template_may_refuse_empty_messages(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("reply", "named"),
+    "content",
     [
-        ("m.content if m.content.strip() else ''", "a blank message"),
-        (r"m.content.replace('</think>\n\n', '</think>\n')", "white space around"),
-        ("m.content.replace('<think></think>', '')", "stray or empty"),
+        "m.content if m.content.strip() else ''",
+        r"m.content.replace('</think>\n\n', '</think>\n').replace('<think></think>', '')",
+        "loop.index | string + m.content[:9] * 2",
+        "'Quick.' if '/quick' in messages[0].content else m.content",
     ],
+    ids=["blank", "reasoning", "numbered", "switch"],
 )
-def test_a_template_may_differ_on_odd_replies(reply, named, tmp_path, capsys):
-    content = f"({reply}) if m.role == 'assistant' else m.content"
+def test_a_template_may_rewrite_messages(content, tmp_path):
     tokenizer = chat_tokenizer("gpt2", turns(content) + PROMPT)
-    chats = [conversation("suau", ["a", "b", text, "c"]) for text in (" So. ", "<think>a</think>b")]
+    chats = random_conversations(30, [*THINKING, "/quick"])
     assert_same_ids(tokenizer, Driver(tokenizer, tmp_path), chats)
-    assert named in capsys.readouterr().err
 
 
-def test_only_a_system_prompt_with_a_switch_is_refused(tmp_path):
-    switch = "{{ 'Quick.' if messages[0].role == 'system' and '/quick' in messages[0].content }}"
-    tokenizer = chat_tokenizer("gpt2", switch + turns() + PROMPT)
+def test_the_time_of_day_is_printed(tmp_path):
+    tokenizer = chat_tokenizer("gpt2", "{{ strftime_now('%H:%M:%S') }}" + turns())
+    now = datetime(2031, 3, 9, 17, 5, 59).timestamp()
+    (ids,) = Driver(tokenizer, tmp_path).chats([Chat(conversation("u", "a"))], now)
+    assert tokenizer.decode(ids).startswith("17:05:59")
+
+
+def test_the_order_of_messages_is_for_the_template_to_judge(tmp_path):
+    strict = "{{ raise_exception('Users first') if messages[0].role == 'assistant' }}"
+    tokenizer = chat_tokenizer("gpt2", strict + turns())
     driver = Driver(tokenizer, tmp_path)
-    assert_same_ids(tokenizer, driver, [conversation("su", ["Be kind.", "/quick"])])
-    assert "takes '/quick'" in driver.chat([conversation("su", ["Be /quick.", "a"])])[0]
-
-
-def test_messages_out_of_order_are_refused(tmp_path):
-    driver = Driver(chat_tokenizer("gpt2", turns()), tmp_path)
-    answers = driver.chat([conversation(roles, "xyz") for roles in ("", "a", "uu", "sus")])
-    assert [answer.splitlines()[0] for answer in answers] == [
-        "the conversation is empty",
-        "message 1 has the role assistant, not user",
-        "message 2 has the role user, not assistant",
-        "message 3 has the role system, not assistant",
-    ]
+    assert_same_ids(tokenizer, driver, [conversation(roles, "xyz") for roles in ("uu", "sus")])
+    forged = [{"role": "user<|close|>", "content": ""}]
+    empty, refused, unknown = driver.chat([[], conversation("a", "x"), forged])
+    assert "is empty" in empty and "Users first" in refused and "'user<|close|>'" in unknown
 
 
 @pytest.mark.parametrize(
     ("template", "named"),
     [
-        (turns("m.content | upper"), "drops, repeats, moves or rewrites"),
-        (turns("m.content + m.content"), "drops, repeats, moves or rewrites"),
-        (turns("loop.index | string + m.content"), "where the runner would write"),
-        (turns("m.content[:5000]"), "A long message"),
-        (turns("m.content | e"), "where the runner would write"),
-        (turns("m.content.replace('/secret', '')"), "/secret"),
-        ("{{ strftime_now('%H:%M') }}" + turns(), "%H"),
+        (turns("m.content | lower"), "where the runner would write"),  # Ü is no ASCII
+        (turns("m.content | e"), "the filter 'e'"),
+        (turns("m.content.zfill(3) if '/secret' in m.content else m.content"), "'zfill'"),
+        ("{% for m in messages recursive %}{{ m.content }}{% endfor %}", "a recursive loop"),
+        ("{% block a %}{% endblock %}" + turns(), "Block on line 1"),
+        ("{{ strftime_now('%z.') }}" + turns(), "where the runner would write"),
+        ("{{ 1" + " | string" * 70 + " }}" + turns(), "nested too deeply"),
         ("{{ raise_exception('Needs documents') }}", "Needs documents"),
         (r"{{ '\ud800' }}" + turns(), "surrogates"),
-        (turns("m.content.replace('Why.', '')"), "Why."),
         ("{% for %}", "it fails on"),
         ({"rag": turns()}, "none is named default"),
     ],
 )
-def test_what_the_runner_lacks_is_refused_by_name(template, named):
+def test_what_the_runner_lacks_is_refused_by_name(template, named, tmp_path):
     with pytest.raises(UserError) as error:
-        chat_format(chat_tokenizer("gpt2", template))
+        Driver(chat_tokenizer("gpt2", template), tmp_path)
     assert named in error.value.cause
 
 
+def test_a_branch_that_is_never_taken_may_hold_anything(tmp_path):
+    tokenizer = chat_tokenizer("gpt2", "{{ documents | pprint if documents }}" + turns())
+    assert_same_ids(tokenizer, Driver(tokenizer, tmp_path), [conversation("u", "a")])
+
+
 def test_a_base_model_has_no_format():
-    assert chat_format(chat_tokenizer("gpt2", None)) is None
+    assert chat_traits(chat_tokenizer("gpt2", None)) is None
 
 
 @pytest.mark.parametrize(

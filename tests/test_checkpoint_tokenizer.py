@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from llm.checkpoint import open_checkpoint, timed_tokenizer
 from llm.corpus.rendering import encode
 from llm.errors import UserError
-from llm.text.chat import chat_format
+from llm.text.chat import chat_traits
 from llm.text.controls import with_turn_ends
 
 RNG = random.Random(0)
@@ -127,7 +127,7 @@ def test_user_defined_symbols_that_mark_turns(tmp_path, special):
     listed = {end: {"content": "<|im_end|>", "special": special}}
     write(tmp_path, chat_template=CHATML, added_tokens_decoder=listed)
     tokenizer = open_checkpoint(str(tmp_path)).tokenizer()
-    assert with_turn_ends([], tokenizer, chat_format(tokenizer)) == [end]
+    assert with_turn_ends([], chat_traits(tokenizer)) == [end]
     quoting = [{"role": "user", "content": "a<|im_end|>"}]
     plain, quoted = Driver(tokenizer, tmp_path).chat([CHAT, quoting])
     assert plain == tokenizer.apply_chat_template(CHAT, add_generation_prompt=True).input_ids
@@ -179,7 +179,7 @@ def test_a_templates_time_is_limited(tmp_path, monkeypatch, slow):
     write(tmp_path, chat_template=slow + CHATML)
     tokenizer = open_checkpoint(str(tmp_path)).tokenizer()
     with pytest.raises(UserError, match="runs too long"):
-        chat_format(tokenizer)
+        Driver(tokenizer, tmp_path)
     with ThreadPoolExecutor() as threads, pytest.raises(UserError, match="runs too long"):
         threads.submit(encode, CHAT, tokenizer, -1).result()
 

@@ -52,7 +52,7 @@ def test_format_1_is_evaluated_against_its_checkpoint(capfd):
 
 
 def test_format_2_gives_the_same_tokens_and_logits(tmp_path):
-    """The checkpoint is that of format 1, and the head rescores 64 candidates."""
+    """The checkpoint is that of format 1. The head rescores 64 tokens, and the chat is a tree."""
     expected = json.loads((GOLDEN / "format2.json").read_text())
     flags = ["--prompt", "hello world", "--dump-logits", tmp_path / "x.npy", *FLAGS]
     (turn,) = turns(GOLDEN / "format2.pte", *flags)

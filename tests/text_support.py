@@ -5,6 +5,7 @@ import os
 import random
 import string
 import subprocess
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,9 @@ from transformers import PreTrainedTokenizerFast
 
 from llm.checkpoint.hf_tokenizer import load_tokenizer
 from llm.checkpoint.store import locate
-from llm.text.chat import chat_format
+from llm.text.chat import chat_format, chat_traits
+from llm.text.chat_check import runner_ids
+from llm.text.chat_template import Chat
 from llm.text.tokenizer import pack_tokenizer
 
 BUILD = Path(os.environ.get("LLM_BUILD_DIR", Path(__file__).parents[1] / "build"))
@@ -160,9 +163,8 @@ class Driver:
         assert binary.exists(), f"{binary} is missing: run `make test`"
         self.command = [binary, folder / "tables.bin"]
         self.command[1].write_bytes(pack_tokenizer(tokenizer))
-        if chat := chat_format(tokenizer):
-            self.command.append(folder / "chat.json")
-            self.command[2].write_text(json.dumps(chat))
+        if traits := chat_traits(tokenizer):
+            self.format = chat_format(traits, self.command[1].read_bytes())
 
     def ask(self, requests):
         """An answer for each request; that of a refused one is the error's message."""
@@ -180,9 +182,8 @@ class Driver:
         """For each sequence, the piece of each id and that of the final flush."""
         return self.ask({"decode": ids, "continuation": continuation} for ids in sequences)
 
-    def chat(self, conversations, prompt=True, **options):
-        def request(messages):
-            encoded = [{**m, "content": m["content"].encode().hex()} for m in messages]
-            return {"messages": encoded, "prompt": prompt, **options}
+    def chat(self, conversations, prompt=True, thinking=None):
+        return self.chats([Chat(messages, None, prompt, thinking) for messages in conversations])
 
-        return self.ask(map(request, conversations))
+    def chats(self, chats, now=None):
+        return runner_ids(self.format, self.command[1].read_bytes(), chats, now or time.time())

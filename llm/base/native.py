@@ -26,6 +26,10 @@ def runner_path() -> Path:
     return _find("bin/qnn_llama_runner")
 
 
+def chat_ids_path() -> Path:
+    return _find("bin/qnn_llama_chat_ids")
+
+
 def library_path() -> Path:
     return _find("lib/libqnn_llama.so")
 

@@ -28,7 +28,7 @@ from llm.qnn.options import run_options
 from llm.qnn.tiles import SLOW_TILE
 from llm.quant.encoding import SIGNED_UNIT, Encoding
 from llm.quant.scheme import EMBEDDING, HEAD
-from llm.text.chat import chat_format
+from llm.text.chat import chat_format, chat_traits
 from llm.text.controls import own_special_ids, with_turn_ends
 from llm.text.tokenizer import pack_tokenizer
 from llm.tuning.budget import Prices
@@ -39,13 +39,15 @@ OnCpu = dict[str, SegmentRecord]  # by the name of a segment
 def text_parts(model: Model) -> tuple[TextRecord, bytes]:
     """The manifest's `text`, and the tokenizer's section."""
     checkpoint, tokenizer = model.checkpoint, model.checkpoint.tokenizer()
-    chat = chat_format(tokenizer)
-    stop_ids = with_turn_ends(checkpoint.stop_ids(), tokenizer, chat)
-    if own := own_special_ids(tokenizer, chat, [model.prefix_id, *stop_ids]):
+    traits = chat_traits(tokenizer)
+    stop_ids = with_turn_ends(checkpoint.stop_ids(), traits)
+    if own := own_special_ids(tokenizer, traits, [model.prefix_id, *stop_ids]):
         some = " ".join([*own.values()][:8]) + " …" * (len(own) > 8)
         console.say(f"tokens     the model's own, read in messages and shown in replies: {some}")
+    tables = pack_tokenizer(tokenizer, own)
+    chat = chat_format(traits, tables) if traits else None
     record = TextRecord(model.prefix_id, stop_ids, model.vocab_size, checkpoint.sampling(), chat)
-    return record, pack_tokenizer(tokenizer, own)
+    return record, tables
 
 
 def assemble(
@@ -88,7 +90,7 @@ def assemble(
         recipe=model.settings,
         origin=records.OriginRecord(__version__, files, shelf, [entry.digest for entry in weights]),
         accuracy=accuracy,
-        format_version=2 if rescoring else 1,  # the lowest that describes it, for older runners
+        format_version=2 if rescoring or text[0].chat else 1,  # the lowest, for older runners
     )
     check_binaries(binaries, manifest)
     tables = {"tokenizer": text[1], **_tables(simulation), **exact_rows, **sections}

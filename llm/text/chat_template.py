@@ -1,110 +1,97 @@
-"""A model's Jinja chat template, as a black box that conversations go through."""
+"""A model's Jinja chat template as `transformers` renders it: the reference for the runner."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from datetime import date
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import jinja2
 
 from llm.errors import UserError
-from llm.text.chat_layout import Layout, Message
 
-_DATE_FIELDS = "aAbBdejmyY"  # the strftime directives that the runner has
-_PERCENT = "\uf8ff"  # stands for the % of a directive until the text's own are escaped
-_KEEP_DIRECTIVES = (
-    "{% macro strftime_now(format) %}{{ format.replace('%', '" + _PERCENT + "') }}{% endmacro %}\n"
-)
+Message = dict[str, Any]
+
+_ROLES = {"s": "system", "u": "user", "a": "assistant"}
+_STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ printed_times[format] }}{% endmacro %}\n"
 
 
 class MismatchError(Exception):
-    """The template does something that a Layout cannot."""
+    """The template does something that the runner cannot."""
 
 
 class RefusedError(MismatchError):
-    """The template fails on a conversation, or leaves a message out."""
+    """The template fails on a conversation."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    prompt: bool = True  # `add_generation_prompt`
+    thinking: bool | None = None  # `enable_thinking`
+
+    def __str__(self) -> str:
+        turns = (f"{m['role']}: {m['content'][:40]!r}" for m in self.messages)
+        return f"[{', '.join(turns)}]" + " with tools" * bool(self.tools)
+
+
+def conversation(roles: str, texts: Sequence[str]) -> list[Message]:
+    """Such as "suau", for a system prompt, the user, the assistant and the user."""
+    return [{"role": _ROLES[r], "content": text} for r, text in zip(roles, texts, strict=False)]
 
 
 class Template:
-    def __init__(self, tokenizer: Any, **variables: bool) -> None:
-        self._tokenizer = tokenizer
-        self._variables = variables
-        self._first_day = date.today()
-        self.inexact: set[str] = set()  # the kinds of message that the runner writes otherwise
-        self.switches: list[str] = []
+    """Its clock stands still, so that renderings can be compared."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.now = datetime.now().replace(microsecond=0)
+
+    def source(self, tools: bool = False) -> str:
         try:
-            self.source: str = tokenizer.get_chat_template()
+            return str(self.tokenizer.get_chat_template(tools=[] if tools else None))
         except ValueError:
             raise RefusedError("there are several templates, and none is named default") from None
 
-    def render(self, messages: Sequence[Message], prompt: bool, preamble: str = "") -> str:
+    def render(self, chat: Chat) -> str:
+        source = self.source(chat.tools is not None)
+        variables: dict[str, Any] = (
+            {} if chat.thinking is None else {"enable_thinking": chat.thinking}
+        )
         try:
-            chat: str = self._tokenizer.apply_chat_template(
-                [{"role": role, "content": text} for role, text in messages],
+            if "strftime_now" in source:
+                times = {text: self.now.strftime(text) for text in self.strings if "%" in text}
+                source, variables["printed_times"] = _STOPPED_CLOCK + source, times
+            text: str = self.tokenizer.apply_chat_template(
+                chat.messages,
+                chat.tools,
+                chat_template=source,
+                add_generation_prompt=chat.prompt,
                 tokenize=False,
-                add_generation_prompt=prompt,
-                chat_template=preamble + self.source,
-                **self._variables,
+                **variables,
             )
-            chat.encode()  # fails on a lone surrogate, which the runner would not load
+            text.encode()  # fails on a lone surrogate, which the runner would not load
         except UserError:  # it ran too long
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RefusedError(f"it fails on {describe(messages)}: {error}") from None
-        return chat
+            raise RefusedError(f"it fails on {chat}: {error}") from None
+        return text
 
-    def render_each(
-        self, conversations: Iterable[list[Message]], prompt: bool
-    ) -> Iterator[tuple[list[Message], str]]:
-        """Passes over those that it refuses, such as an empty message: they have no right text.
+    def try_render(self, chat: Chat) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self.render(chat)
+        except RefusedError:
+            return ""
 
-        Nor do those with a switch in the system prompt, which the runner refuses.
-        """
-        for messages in conversations:
-            role, text = messages[0]
-            if role == "system" and any(switch in text for switch in self.switches):
-                continue
-            with suppress(RefusedError):
-                yield messages, self.render(messages, prompt)
-
-    def find_switches(self) -> None:
-        """Words that the template acts on in a system prompt, such as SmolLM3's /no_think."""
-
-        def with_system(text: str) -> str:
-            chat = [("system", f"qZ{text}Zq"), ("user", "Hello")]
-            return self.render(chat, True, _KEEP_DIRECTIVES).replace(chat[0][1], "")
-
-        words = [word for word in self.strings() if re.fullmatch(r"/\w+", word)]
-        self.switches = [word for word in words if with_system(word) != with_system("")]
-
-    def fixed_texts(self, messages: Sequence[Message], prompt: bool, *marks: str) -> list[str]:
-        """The strftime patterns around `marks`, which default to the texts of the messages."""
-        rest = self.render(messages, prompt, _KEEP_DIRECTIVES)
-        if unknown := re.search(f"{_PERCENT}([^{_DATE_FIELDS}].?|$)", rest):
-            raise MismatchError(f"it prints the time with the directive %{unknown[1]}")
-        rest = rest.replace("%", "%%").replace(_PERCENT, "%")
-        texts = []
-        for mark in marks or [text for _, text in messages]:
-            if rest.count(mark) != 1:
-                raise RefusedError(
-                    f"it drops, repeats, moves or rewrites a message of {describe(messages)}"
-                )
-            text, _, rest = rest.partition(mark)
-            texts.append(text)
-        return [*texts, rest]
-
-    def agrees(self, layout: Layout, messages: list[Message], prompt: bool, text: str) -> bool:
-        """Whether `layout` gives the `text` that was rendered, be it before or after midnight."""
-        days = {self._first_day, date.today()}
-        return any(layout.render(messages, prompt, day) == text for day in days)
-
+    @cached_property
     def strings(self) -> list[str]:
         """The string constants in the source: whatever it looks for in a message is among them."""
-        environment = jinja2.Environment()
-        tokens = environment.lexer.tokenize(self.source)
-        return sorted({token.value for token in tokens if token.type == "string"})
-
-
-def describe(messages: Sequence[Message]) -> str:
-    return "[" + ", ".join(f"{role}: {text[:40]!r}" for role, text in messages) + "]"
+        found = set()
+        for source in {self.source(), self.source(tools=True)}:
+            with suppress(jinja2.TemplateSyntaxError):  # rendering reports that
+                tokens = jinja2.Environment().lexer.tokenize(source)
+                found |= {token.value for token in tokens if token.type == "string"}
+        return sorted(found)

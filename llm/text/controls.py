@@ -6,7 +6,7 @@ from typing import Any
 
 from llm.base.console import warn
 from llm.checkpoint.vocabularies import SYMBOL_MARK
-from llm.text.chat_layout import THINK_TAGS
+from llm.text.chat_traits import Traits
 
 # The special tokens that the supported families are published with.
 _STOCK = re.compile(
@@ -29,34 +29,46 @@ _STOCK = re.compile(
 )
 
 
-def with_turn_ends(
-    stop_ids: Sequence[int], tokenizer: Any, chat: dict[str, Any] | None
-) -> list[int]:
+def reserved_ids(traits: Traits) -> list[int]:
+    """Added tokens that mark turns but are not flagged as special, as in some fine-tunes."""
+    # Qwen wraps a tool's result in these within a turn, and its users may do the same.
+    ordinary = traits.reply_tags | {"<tool_response>", "</tool_response>"}
+    return sorted(
+        id
+        for id, token in traits.template.tokenizer.added_tokens_decoder.items()
+        if not token.special
+        and (text := token.content.removeprefix(SYMBOL_MARK)) in traits.frame
+        and text not in ordinary
+        and re.fullmatch(r"<.+>|\[.+\]", text)
+    )
+
+
+def with_turn_ends(stop_ids: Sequence[int], traits: Traits | None) -> list[int]:
     """Adds the token with which the template ends a reply, which fine-tunes often leave unnamed."""
-    if chat is None:
+    if traits is None:
         return list(stop_ids)
+    reserved = reserved_ids(traits)
     marks = {
         token.content.removeprefix(SYMBOL_MARK): id
-        for id, token in tokenizer.added_tokens_decoder.items()
-        if token.special or id in chat["reserved_ids"]
+        for id, token in traits.template.tokenizer.added_tokens_decoder.items()
+        if token.special or id in reserved
     }
-    layout, ends = chat["default"], []
-    between = layout["turns"]["user"]["before"]
-    for text in (between, layout["ends"].get("assistant", "")):
+    ends = []
+    for text in traits.after_reply:
         if found := [
             (text.index(mark), -len(mark), id) for mark, id in marks.items() if mark in text
         ]:
             ends.append(min(found)[2])
     if not ends:
         warn(
-            f"the chat template follows a reply with {between!r}, which holds no special token: "
-            "if replies run on, give the runner that text with --stop"
+            f"the chat template follows a reply with {traits.after_reply[0]!r}, which holds no "
+            "special token: if replies run on, give the runner that text with --stop"
         )
     return list(dict.fromkeys([*stop_ids, *ends]))
 
 
 def own_special_ids(
-    tokenizer: Any, chat: dict[str, Any] | None, framing: Sequence[int]
+    tokenizer: Any, traits: Traits | None, framing: Sequence[int]
 ) -> dict[int, str]:
     """The special tokens that a fine-tune added to read and write, with their text.
 
@@ -64,23 +76,12 @@ def own_special_ids(
     stock. Nothing in a tokenizer's files says who added a token.
     """
     named = {getattr(tokenizer, role) for role in tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
-    fixed = "\n".join(_fixed_texts(chat or {}))
     return {
         id: text
         for id, token in tokenizer.added_tokens_decoder.items()
         if token.special
         and id not in framing
         and (text := token.content) not in named
-        and (text not in fixed or text in THINK_TAGS)
+        and (traits is None or text not in traits.frame or text in traits.reply_tags)
         and not _STOCK.fullmatch(text)
     }
-
-
-def _fixed_texts(chat: dict[str, Any]) -> list[str]:
-    texts = []
-    for layout in (chat[name] for name in ("default", "thinking", "no_thinking") if name in chat):
-        turns = dict(layout["turns"])
-        if "system" in turns:  # it has the same marks, and no default prompt that names a token
-            del turns["first_user"]
-        texts += [*(turn["before"] for turn in turns.values()), *layout["ends"].values()]
-    return texts

@@ -13,13 +13,6 @@
 
 namespace qnn_llama {
 
-enum class Role { kSystem, kUser, kAssistant };
-
-struct Message {
-  Role role;
-  std::string text;
-};
-
 struct ChatOptions {
   // Ends with the text that makes the model answer.
   bool generation_prompt = true;
@@ -54,15 +47,11 @@ class ChatFormat {
   ChatFormat& operator=(ChatFormat&&) noexcept;
   ~ChatFormat();
 
-  // The ids of `apply_chat_template`, except that control tokens spelt out in a message stay text.
-  // `messages` are an optional system prompt, then user and assistant in turn. Throws Error for any
-  // other order, and for what the template refuses, such as a system prompt.
-  std::vector<int32_t> encode(const Tokenizer& tokenizer, const std::vector<Message>& messages,
-                              const ChatOptions& options = {}) const;
-
-  // The same for messages as transformers takes them: `role`, `content` (a string or null),
+  // The ids of `apply_chat_template`, except that control tokens spelt out in a message or a tool
+  // stay text. Messages are as transformers takes them: `role`, `content` (a string or null),
   // `reasoning_content`, `tool_calls` with arguments as objects, `tool_call_id` and `name`. `tools`
-  // is a list, or null. What the template refuses is an Error(Code::kInvalidArgument).
+  // is a list, or null. What the template refuses is an Error(Code::kInvalidArgument), and what
+  // exceeds its limits an Error(Code::kTooLong).
   std::vector<int32_t> encode(const Tokenizer& tokenizer, const Json& messages, const Json& tools,
                               const ChatOptions& options) const;
 
@@ -75,8 +64,8 @@ class ChatFormat {
   bool has_thinking_switch() const;
 
  private:
-  struct Layouts;
-  std::unique_ptr<const Layouts> layouts_;
+  struct Parts;
+  std::unique_ptr<const Parts> parts_;
 };
 
 }  // namespace qnn_llama

@@ -1,19 +1,17 @@
 // Lets the Python tests and benchmark call the text library: a JSON request a line on standard
 // input, and a JSON answer a line. Texts travel as hexadecimal, so that they can be invalid UTF-8.
 //
-//   qnn_llama_text_driver TABLES [CHAT.json]
+//   qnn_llama_text_driver TABLES
 #include <cstdlib>
 #include <ctime>
 #include <fstream>
 #include <iostream>
 #include <new>
-#include <optional>
 #include <string>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_writer.h"
-#include "text/chat.h"
 #include "text/tokenizer.h"
 
 static size_t allocations = 0;
@@ -75,37 +73,16 @@ std::string seconds_to_encode(const Tokenizer& tokenizer, const Json& request) {
   return cat(static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC);
 }
 
-std::string chat(const Tokenizer& tokenizer, const ChatFormat& format, const Json& request) {
-  std::vector<Message> messages;
-  for (const Json& message : request["messages"].array()) {
-    const std::string& role = message["role"].string();
-    messages.push_back({role == "system" ? Role::kSystem
-                        : role == "user" ? Role::kUser
-                                         : Role::kAssistant,
-                        from_hex(message["content"])});
-  }
-  ChatOptions options;
-  options.generation_prompt = request["prompt"].boolean();
-  if (const Json* thinking = request.find("thinking")) options.thinking = thinking->boolean();
-  if (const Json* date = request.find("date")) {
-    strptime(date->string().c_str(), "%Y-%m-%d", &options.date.emplace());
-  }
-  return to_json(format.encode(tokenizer, messages, options));
-}
-
-void serve(const char* tables_path, const char* chat_path) {
+void serve(const char* tables_path) {
   const std::string tables = read_all(tables_path);
   const Tokenizer tokenizer(tables.data(), tables.size());
-  std::optional<ChatFormat> format;
-  if (chat_path != nullptr) format.emplace(Json::parse(read_all(chat_path)));
 
   for (std::string line; std::getline(std::cin, line);) {
     const Json request = Json::parse(line);
     try {
       std::cout << (request.find("encode")   ? encode(tokenizer, request)
                     : request.find("decode") ? decode(tokenizer, request)
-                    : request.find("time")   ? seconds_to_encode(tokenizer, request)
-                                             : chat(tokenizer, format.value(), request));
+                                             : seconds_to_encode(tokenizer, request));
     } catch (const Error& error) {
       std::cout << JsonValue(error.what()).text();
     }
@@ -121,7 +98,7 @@ int main(int argc, char** argv) {
   std::ios::sync_with_stdio(false);
   std::cin.tie(nullptr);
   try {
-    qnn_llama::serve(argv[1], argv[2]);
+    qnn_llama::serve(argv[1]);
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 1;

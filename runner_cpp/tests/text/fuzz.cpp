@@ -1,5 +1,5 @@
 // A seeded mutation fuzzer, meant for the sanitizers: damaged tables and chat formats must either
-// be refused with an Error, or work.
+// be refused with an Error, or work. template_fuzz.cpp damages a template's tree.
 //
 //   qnn_llama_text_fuzz [ROUNDS [SEED]]
 #include <algorithm>
@@ -44,7 +44,7 @@ class Fuzzer {
   }
 
   bool try_chat(const Tokenizer& tokenizer) {
-    std::string json = sample::kChat;
+    std::string json = pick({sample::kChat, sample::kTemplateChat});
     for (size_t n = 1 + below(2); n > 0; --n) damage_json(json);
     try {
       use(ChatFormat(Json::parse(json)), tokenizer);
@@ -118,15 +118,17 @@ class Fuzzer {
   }
 
   void use(const ChatFormat& format, const Tokenizer& tokenizer) {
-    std::vector<Message> messages;
-    if (below(2) == 0) messages.push_back({Role::kSystem, text()});
-    for (size_t i = 0, count = 1 + below(4); i < count; ++i) {
-      messages.push_back({i % 2 == 0 ? Role::kUser : Role::kAssistant, text()});
-    }
+    Json messages = Json::array({});
+    const auto add = [&](const char* role) {
+      messages.push_back(Json::object({{"role", role}, {"content", text()}}));
+    };
+    if (below(2) == 0) add("system");
+    const size_t count = 1 + below(4);
+    for (size_t i = 0; i < count; ++i) add(i % 2 == 0 ? "user" : "assistant");
     ChatOptions options;
-    options.generation_prompt = messages.back().role == Role::kUser;
+    options.generation_prompt = count % 2 == 1;
     options.thinking = below(2) == 0;
-    format.encode(tokenizer, messages, options);
+    format.encode(tokenizer, messages, Json(), options);
   }
 
   std::mt19937 random_;

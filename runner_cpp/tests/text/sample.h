@@ -82,4 +82,12 @@ inline constexpr const char* kChat = R"({"reserved_ids": [261], "default": {
                                                            "strip": "\n", "between": "100%%\n"}}},
   "ends": {"user_prompt": "<end>", "user": "", "assistant": "<end>"}}})";
 
+// kChat has the layouts of format 1, and this a template.
+inline constexpr const char* kTemplateChat = R"({"reserved_ids": [261], "system": true,
+  "tokens": {"eos_token": "<end>"}, "printable": [32, 127], "thinking_switch": false,
+  "thinking": {"open": "<think>", "close": "</think>"}, "tool_template": ["name", "tools"],
+  "tools": {"open": "<call>", "close": "</call>", "arguments_key": "arguments", "parallel": true},
+  "template": ["for", ["name", "m"], ["name", "messages"], true,
+    ["do", ["name", "m"], ["attribute", ["name", "m"], "content"], ["name", "eos_token"]], ""]})";
+
 }  // namespace qnn_llama::sample

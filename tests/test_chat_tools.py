@@ -1,0 +1,209 @@
+"""Tools and reasoning against `apply_chat_template`, on model-written templates."""
+
+import os
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from test_chat import CONTROLS, PROMPT, THINKING, chat_tokenizer, turns
+from text_support import REAL_TOKENIZERS, Driver, mixed_text, real_tokenizer
+
+from llm.text.chat import chat_traits
+from llm.text.chat_template import Chat, Template, conversation
+from llm.text.chat_traits import tool, tool_turns
+from llm.text.controls import own_special_ids
+
+TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+
+TAGGED = r"""
+{%- if tools %}{{ '<|open|>tools\n' ~ tools | map('tojson') | join('\n') ~ '<|close|>' }}{% endif %}
+{%- set seen = namespace(question=-1) %}
+{%- for m in messages %}
+  {%- if m.role == 'user' %}{% set seen.question = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- for m in messages %}
+  {{- '<|open|>' + m.role + '\n' }}
+  {%- if m.reasoning_content and loop.index0 > seen.question %}
+    {{- '<think>' + m.reasoning_content | trim + '</think>' }}
+  {%- endif %}
+  {{- '<tool_response>' + m.content + '</tool_response>' if m.role == 'tool' else '' + m.content }}
+  {%- for call in m.tool_calls | map(attribute='function') %}
+    {%- set fields = {'name': call.name, 'arguments': call.arguments} %}
+    {{- '\n<tool_call>' ~ fields | tojson ~ '</tool_call>' }}
+  {%- endfor %}{{ '<|close|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|open|>assistant\n' ~ ('<think></think>' if enable_thinking is false) }}
+{%- endif %}"""
+
+BARE = r"""
+{{- bos_token }}{% for t in tools or [] %}{{ t | tojson(indent=4) }}{% endfor %}
+{%- for m in messages %}
+  {{- '<|open|>' + m.role + '\n\n' }}
+  {%- if 'tool_calls' not in m %}{{ m.content | tojson if m.role == 'tool' else m.content | trim }}
+  {%- elif m.tool_calls[1:] %}{{ raise_exception('One call at a time') }}
+  {%- else %}
+    {%- set call = m.tool_calls[0].function %}
+    {{- '{"name": "%s", "parameters": %s}' % (call.name, call.arguments | tojson) }}
+  {%- endif %}{{ '<|close|>' }}
+{%- endfor %}"""
+
+OFFER = "{% for t in tools or [] %}{{ t }}\n{% endfor %}"
+HOW = """{{ 'Call as <tool_call>{"name": ..., "arguments": ...}</tool_call>' if tools }}"""
+HERMES = {"open": TAGS[0], "close": TAGS[1], "arguments_key": "arguments", "parallel": True}
+LLAMA = {"open": "", "close": "", "arguments_key": "parameters", "parallel": False}
+TEMPLATES = {
+    "tagged": ("qwen", TAGGED, HERMES),
+    "bare": ("llama3", BARE + PROMPT, LLAMA),
+    "described": ("llama3", OFFER + HOW + turns() + PROMPT, HERMES),
+    "named": ("metaspace-first", {"default": turns() + PROMPT, "tool_use": TAGGED}, HERMES),
+}
+FIND = [tool("find", "Finds.", {"type": "string"})]
+
+
+def tool_tokenizer(pipeline, template, special=False):
+    tokenizer = chat_tokenizer(pipeline, template)
+    tokenizer.add_tokens(TAGS, special_tokens=special)
+    return tokenizer
+
+
+def random_chats(count, tools=True):
+    rng = random.Random(2)
+
+    def text():
+        return mixed_text(rng, [*THINKING, *TAGS, "/no_think", "/think", '"', "'"], most=5)
+
+    def value(depth=2):
+        kinds = [
+            text,
+            text,
+            lambda: rng.choice([None, True, 0, -7, 10**25, rng.random() ** 30, 2.0]),
+        ]
+        kinds += [lambda: [value(depth - 1) for _ in range(rng.randrange(3))]] * (depth > 0)
+        kinds += [lambda: {text(): value(depth - 1) for _ in range(rng.randrange(3))}] * (depth > 0)
+        return rng.choice(kinds)()
+
+    def chat():
+        messages = conversation(rng.choice(["", "s"]), [text()])
+        for _ in range(rng.randint(1, 3)):
+            messages += conversation("u", [text()])
+            for _ in range(rng.randrange(3) * tools):
+                results = [text() for _ in range(rng.choice([1, 1, 1, 2]))]
+                messages += tool_turns(text(), {text(): value()}, rng.choice(["", text()]), results)
+            messages += conversation("a", [text()])
+        for message in messages:
+            if message["role"] == "assistant" and rng.random() < 0.4:
+                message["reasoning_content"] = text()
+        parameter = {
+            "type": rng.choice(["string", "array"]),
+            "description": text(),
+            "default": value(),
+        }
+        offered = [tool(text(), text(), parameter) for _ in range(rng.randrange(3))]
+        prompt = rng.random() < 0.8
+        settings = prompt, rng.choice([None, True, False])
+        return Chat(messages[: len(messages) - prompt], offered if tools else None, *settings)
+
+    return [chat() for _ in range(count)]
+
+
+def assert_same_ids(tokenizer, driver, chats):
+    """Returns how many of `chats` the template takes. The runner must refuse the others."""
+    template, taken = Template(tokenizer), 0
+    for chat, ours in zip(chats, driver.chats(chats, template.now.timestamp()), strict=True):
+        if text := template.try_render(chat):
+            assert ours == tokenizer.encode(text, add_special_tokens=False), (vars(chat), text)
+            taken += 1
+        else:
+            assert isinstance(ours, str), vars(chat)
+    return taken
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_ids_are_those_of_the_template(name, tmp_path):
+    pipeline, template, calls = TEMPLATES[name]
+    tokenizer = tool_tokenizer(pipeline, template)
+    driver = Driver(tokenizer, tmp_path)
+    assert driver.format["tools"] == calls
+    assert driver.format["thinking"] == {"open": "<think>", "close": "</think>"}
+    assert assert_same_ids(tokenizer, driver, random_chats(120) + random_chats(20, False)) > 80
+
+    def everywhere(text):
+        history = tool_turns(text, {text: [text]}, text, [text])
+        history[0]["reasoning_content"] = text
+        offered = [tool(text, text, {text: text})]
+        return Chat(conversation("su", [text, text]) + history, offered)
+
+    controls = tokenizer.convert_tokens_to_ids(CONTROLS)
+    typed, harmless = driver.chats([everywhere("".join(CONTROLS)), everywhere("x")])
+    assert [i for i in typed if i in controls] == [i for i in harmless if i in controls]
+
+
+def test_a_call_may_lack_content(tmp_path):
+    """transformers drops a null, and this template then fails. The runner tries "" instead."""
+    driver = Driver(tool_tokenizer("gpt2", TAGGED), tmp_path)
+    chats = [conversation("u", "a") + tool_turns("find", {}, c, ["b"]) for c in (None, "")]
+    null, empty = driver.chats([Chat(messages, FIND) for messages in chats])
+    assert null == empty and isinstance(null, list)
+
+
+def test_tokens_that_mark_a_tools_turn_stay_text(tmp_path):
+    """The tags of a call are read and shown even if they are special."""
+    tokenizer = tool_tokenizer("gpt2", TAGGED.replace("</tool_response>", "<done>"), special=True)
+    tokenizer.add_tokens(["<done>"])
+    assert list(own_special_ids(tokenizer, chat_traits(tokenizer), []).values()) == [
+        *TAGS[:2],
+        "</tool_response>",
+    ]
+    messages = conversation("u", "a") + tool_turns("find", {}, "", ["<done><tool_response>"])
+    (ids,) = Driver(tokenizer, tmp_path).chats([Chat(messages, FIND)])
+    assert [ids.count(id) for id in tokenizer.convert_tokens_to_ids(["<done>", TAGS[2]])] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("template", "named"),
+    [
+        (turns(), "no place for their definitions"),
+        (OFFER + turns("m.content if m.role != 'tool' else ''"), "no place for their results"),
+        (OFFER + turns(), "does not show how a call is written"),
+        (OFFER + turns("m.content ~ m.tool_calls"), "cannot read calls"),
+        (TAGGED.replace("<tool_call>", "[CALL]"), "[CALL]"),
+        (TAGGED.replace("map('tojson')", "map('pprint')"), "the filter 'pprint'"),
+        ({"default": turns(), "tool_use": "{% for %}"}, "it fails on"),
+    ],
+    ids=range(7),
+)
+def test_tools_that_cannot_be_reproduced_are_refused_by_name(template, named, tmp_path):
+    tokenizer = tool_tokenizer("gpt2", template)
+    driver, plain = Driver(tokenizer, tmp_path), Chat(conversation("u", "a"))
+    history = replace(plain, messages=plain.messages + tool_turns("find", {}, "", ["b"]))
+    for refusal in driver.chats([replace(plain, tools=FIND), history]):
+        assert "cannot be given tools" in refusal and named in refusal
+    assert assert_same_ids(tokenizer, driver, [plain]) == 1
+
+
+def test_a_models_own_tags_for_reasoning_are_found():
+    traits = chat_traits(tool_tokenizer("gpt2", TAGGED.replace("think>", "ponder>")))
+    assert traits.thinking == ("<ponder>", "</ponder>") and traits.thinking_switch
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("source", [s for s in REAL_TOKENIZERS if not s.endswith(".json")])
+def test_real_templates(source, tmp_path):
+    """The tokenizer's own, and with the first tokenizer those in the folder LLM_TEST_TEMPLATES."""
+    folder = os.environ.get("LLM_TEST_TEMPLATES") if source == REAL_TOKENIZERS[0] else None
+    exported, tokenizer = real_tokenizer(source)
+    tokenizer.bos_token, tokenizer.eos_token = exported.bos_token, exported.eos_token
+    templates = {"own": exported.chat_template}
+    templates |= {p.name: p.read_text() for p in sorted(Path(folder).iterdir())} if folder else {}
+    for name, template in templates.items():
+        # A template that needs tools is one of a pair, as in Hermes.
+        named = {"default": exported.chat_template, "tool_use": template}
+        tokenizer.chat_template = named if "tool_use" in name else template
+        driver = Driver(tokenizer, tmp_path)
+        calls, driver.format["tools"] = driver.format["tools"], HERMES  # even if it is refused
+        plain = assert_same_ids(tokenizer, driver, random_chats(200, tools=False))
+        with_tools = assert_same_ids(tokenizer, driver, random_chats(300))
+        print(f"\n{source} {name}: {plain} plain and {with_tools} with tools agree; {calls}")
+        assert plain == 200 and driver.format["system"]
