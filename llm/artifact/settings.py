@@ -40,6 +40,11 @@ class Settings:
         chosen = {name: self.inputs[f"layers.{layer}.{name}"] for name in LINEARS}
         return chosen | dict.fromkeys(ADDED_LAYERS, 16)
 
+    @property
+    def guess_tokens(self) -> int:
+        """Of the text behind the table of guesses. Three times as many gain under 1%."""
+        return min(self.calibration_tokens, 4096) if self.verify else 0
+
     def rescores_from_embedding(self, config: ModelConfig) -> bool:
         """Whether a rescored head can do without 8-bit rows of its own."""
         return config.tied and self.format(EMBEDDING).bits == 8

@@ -57,6 +57,7 @@ def assemble(
     binaries: Sequence[Binary],
     text: tuple[TextRecord, bytes],
     accuracy: Accuracy | None = None,
+    guesses: bytes = b"",
 ) -> Manifest:
     model, target, weights = simulation.quantized.model, job.target, simulation.quantized.entries
     spill_fill = max(binary.info.spill_fill_bytes for binary in binaries)
@@ -94,6 +95,7 @@ def assemble(
     )
     check_binaries(binaries, manifest)
     tables = {"tokenizer": text[1], **_tables(simulation), **exact_rows, **sections}
+    tables |= {"guesses": guesses} if guesses else {}
     records.write_pte(job.output, program.write, tables, manifest)
     console.say(f"wrote      {job.output} ({console.size(job.output.stat().st_size)})")
     return manifest

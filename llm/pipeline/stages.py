@@ -7,6 +7,7 @@ from llm.pipeline.assemble import assemble, text_parts
 from llm.pipeline.calibrate import calibrate
 from llm.pipeline.choose import choose_formats
 from llm.pipeline.compile import compile_binaries
+from llm.pipeline.guesses import guess_table
 from llm.pipeline.inspection import inspect_and_fetch
 from llm.pipeline.lower import lower_model
 from llm.pipeline.model import Model
@@ -27,5 +28,6 @@ def run_stages(job: Job, check: Check | None, strict: bool) -> Manifest:
     simulation = calibrate(quantized)
     lowered = lower_model(simulation, job, strict)
     accuracy = check(simulation, job.target.soc) if check else None
+    guesses = guess_table(quantized)
     binaries = compile_binaries(lowered, job)
-    return assemble(job, simulation, lowered, binaries, text, accuracy)
+    return assemble(job, simulation, lowered, binaries, text, accuracy, guesses)

@@ -93,6 +93,8 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
         "calibrate": run(observed, 400, speeds.rough)
         + run(longest, longest, speeds.rough)
         + (observed + longest) * head * speeds.rough,
+        "guesses": run(settings.guess_tokens, 400, speeds.rough)
+        + settings.guess_tokens * head * speeds.rough,
         "check": run(4000, 170, speeds.exact) + 3000 * head * speeds.exact,
         "compile": compiling * speeds.turn / workers,
     }

@@ -131,17 +131,16 @@ Generator::Stop Generator::decode_step() {
   reply_.verify_steps += tree.size > 1;
 
   engine_.run_head(0, tree.size);
-  std::array<bool, kMaxTreeSize> held{};
   int last, next = 0;
   Stop stop;
   do {
-    held[last = next] = true;
+    last = next;
     stop = accept(last);
     next = tree.child(last, ids_.back());
   } while (!stop && next > 0);
   engine_.keep(tree, last);
-  for (int row = 0; guesser_ && row < tree.size; ++row) {
-    guesser_->learn(tree, row, engine_.estimates(row), held[row]);
+  for (int row = tree.size - 1; guesser_ && row >= 0; --row) {  // the likeliest last
+    guesser_->learn(tree, row, engine_.estimates(row));
   }
   return stop;
 }

@@ -3,38 +3,33 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <numeric>
 
 #include "generate/block_maxima.h"
 
 namespace qnn_llama {
 namespace {
 
-struct Source {
-  float trust, patience;
-};
+// How much each source counts. They were fitted to replies of SmolLM2-135M and 360M, on other
+// prompts than the benchmark's. Halving or doubling any one costs about 1% of the tokens a step.
+constexpr size_t kLongestNgram = 3, kLongestMatch = 16;
+constexpr float kLearntTrust[kLongestNgram + 1] = {0.5f, 6, 24, 12};  // by the n-gram's length
+constexpr float kStoredTrust[kLongestNgram + 1] = {1.6f, 0.6f, 2, 6};
+constexpr float kCopyTrust = 0.4f;  // times the square of the longest match
+constexpr float kDoubt = 0.3f;      // for all the tokens that no source names
 
-constexpr Source kLearnt[] = {{0.3f, 2}, {1.5f, 1}, {3, 0.5f}, {5, 0.5f}};
-constexpr Source kStored[] = {{0.2f, 1}, {1.5f, 2}, {2, 2}, {2, 2}};
-constexpr Source kPlace = {0.7f, 0.2f};
-constexpr float kDoubt = 0.3f;
-constexpr float kCopyTrust = 0.5f;
-constexpr float kCopyPower = 2;
-constexpr float kSharpness = 1;
-constexpr float kFloor = 0.1f;
-constexpr float kPlausiblePower = 0.5f;
-constexpr size_t kLongestMatch = 16, kMostVotes = 128;
-constexpr uint32_t kPlaceKey = 0x5bd1e995;
+constexpr size_t kMostVotes = (2 * (kLongestNgram + 1) + 1) * Followers::kSize;
 
-std::string_view table(const Manifest& manifest) {
-  return manifest.sections.count("guesses") ? manifest.section("guesses") : "";
-}
+// In place of the empty n-gram, a row is learnt under its position. So when the next token is none
+// of the guesses, what followed them in that place of the sentence is at hand.
+uint32_t position_key(size_t position) { return longer_key(0x5BD1E995, position); }
 
 }  // namespace
 
 Guesser::Guesser(const Manifest& manifest, int context)
     : vocab_size_(manifest.vocab_size),
       logit_scale_(manifest.logits.scale),
-      stored_(table(manifest)),
+      stored_(manifest.sections.count("guesses") ? manifest.section("guesses") : ""),
       text_(context + kMaxTreeSize),
       maxima_(block_count(vocab_size_)) {
   votes_.reserve(kMostVotes);
@@ -78,93 +73,82 @@ double Guesser::grow(Tree& tree, int size, int depth, const int32_t* forced, siz
   return expected;
 }
 
+// Leaves in votes_ the chance of each token to follow the first `size` of text_.
 void Guesser::predict(size_t size) {
   votes_.clear();
-  float total = kDoubt;
-  total += vote(learnt_.find(longer_key(kPlaceKey, size)), kPlace.trust, kPlace.patience);
   uint32_t key = 0;
-  for (size_t n = 0; n < std::min(std::size(kLearnt), size + 1); ++n) {
+  for (size_t n = 0; n <= std::min(kLongestNgram, size); ++n) {
     if (n > 0) key = longer_key(key, text_[size - n]);
-    total += vote(learnt_.find(key), kLearnt[n].trust, kLearnt[n].patience);
-    total += vote(stored_.find(key), kStored[n].trust, kStored[n].patience);
+    vote(learnt_.find(n > 0 ? key : position_key(size)), kLearntTrust[n]);
+    vote(find_stored(stored_, key), kStoredTrust[n]);
   }
-  total += vote_for_copies(size);
+  vote_for_copies(size);
+  float total = kDoubt;
+  for (const Guess& guess : votes_) total += guess.chance;
   for (Guess& guess : votes_) guess.chance /= total;
 }
 
-float Guesser::vote_for_copies(size_t size) {
+// Each earlier occurrence of the text's end votes for what followed it, by the square of its
+// length.
+void Guesser::vote_for_copies(size_t size) {
   Followers copies;
-  size_t longest = 0;
+  float most = 0, total = 0;
   for (size_t end = size - 1; end > 0; --end) {
-    const size_t most = std::min(end, kLongestMatch);
-    size_t length = 0;
-    while (length < most && text_[end - 1 - length] == text_[size - 1 - length]) ++length;
-    if (length == 0) continue;
-    longest = std::max(longest, length);
-    copies.add({1, {text_[end]}, {1}}, float(length * length * length));
+    if (text_[end - 1] != text_[size - 1]) continue;
+    const size_t longest = std::min(end, kLongestMatch);
+    size_t length = 1;
+    while (length < longest && text_[end - 1 - length] == text_[size - 1 - length]) ++length;
+    const float weight = length * length;
+    copies.add(text_[end], weight);
+    most = std::max(most, weight);
+    total += weight;
   }
-  return vote(copies, kCopyTrust * std::pow(float(longest), kCopyPower), 0);
+  if (total > 0) vote(copies, kCopyTrust * most / total);
 }
 
-float Guesser::vote(const Followers& followers, float trust, float patience) {
-  if (followers.rows == 0) return 0;
-  const float share = trust / (followers.rows + patience);
+void Guesser::vote(const Followers& followers, float trust) {
   for (size_t i = 0; i < Followers::kSize; ++i) {
-    vote(followers.ids[i], share * followers.weights[i]);
-  }
-  return share * followers.rows;
-}
-
-void Guesser::vote(int32_t id, float weight) {
-  if (weight == 0 || id >= vocab_size_) return;
-  const auto same = [id](const Guess& guess) { return guess.id == id; };
-  const auto found = std::find_if(votes_.begin(), votes_.end(), same);
-  found == votes_.end() ? votes_.push_back({weight, id, 0}) : void(found->chance += weight);
-}
-
-void Guesser::learn(const Tree& tree, int row, const uint16_t* logits, bool held) {
-  const Followers& top = rows_[row] = likeliest(logits);
-  float plausible = 1;
-  if (!held) {
-    const Followers& before = rows_[tree.parents[row]];
-    const size_t at =
-        std::find(before.ids.begin(), before.ids.end(), tree.ids[row]) - before.ids.begin();
-    const float chance = at < Followers::kSize ? before.weights[at] : 0;
-    plausible = plausible_[tree.parents[row]] * (kFloor + std::pow(chance, kPlausiblePower));
-  }
-  plausible_[row] = plausible;
-  const size_t size = follow(tree, row);
-  learnt_.add(longer_key(kPlaceKey, size), top, plausible);
-  uint32_t key = 0;
-  for (size_t n = 0; n < std::min(std::size(kLearnt), size + 1); ++n) {
-    if (n > 0) key = longer_key(key, text_[size - n]);
-    learnt_.add(key, top, plausible);
-  }
-}
-
-// The top tokens lie in the blocks with the largest maxima.
-Followers Guesser::likeliest(const uint16_t* logits) {
-  std::array<uint16_t, Followers::kSize> floors{};
-  block_maxima(logits, vocab_size_, maxima_.data());
-  std::partial_sort_copy(maxima_.begin(), maxima_.end(), floors.begin(), floors.end(),
-                         std::greater<>());
-  Followers top{1};
-  float* lightest = top.weights.data();
-  for (size_t block = 0; block < maxima_.size(); ++block) {
-    if (maxima_[block] < floors.back() || maxima_[block] <= *lightest) continue;
-    const size_t end = std::min<size_t>((block + 1) * kLogitBlock, vocab_size_);
-    for (size_t id = block * kLogitBlock; id < end; ++id) {
-      if (logits[id] < floors.back() || logits[id] <= *lightest) continue;
-      top.ids[lightest - top.weights.data()] = id;
-      *lightest = logits[id];
-      lightest = std::min_element(top.weights.begin(), top.weights.end());
+    const Guess guess{trust * followers.weights[i], int32_t(followers.ids[i]), 0};
+    if (!(guess.chance > 0) || followers.ids[i] >= vocab_size_) continue;
+    const auto same = [&](const Guess& other) { return other.id == guess.id; };
+    if (const auto found = std::find_if(votes_.begin(), votes_.end(), same);
+        found != votes_.end()) {
+      found->chance += guess.chance;
+    } else {
+      votes_.push_back(guess);
     }
   }
-  float sum = 0;
-  for (float& weight : top.weights) {
-    if (weight > 0) sum += weight = std::exp((weight - floors[0]) * logit_scale_ * kSharpness);
+}
+
+void Guesser::learn(const Tree& tree, int row, const uint16_t* logits) {
+  const Followers top = likeliest(logits);
+  const size_t size = follow(tree, row);
+  learnt_.add(position_key(size), top);
+  uint32_t key = 0;
+  for (size_t n = 1; n <= std::min(kLongestNgram, size); ++n) {
+    key = longer_key(key, text_[size - n]);
+    learnt_.add(key, top);
   }
-  for (float& weight : top.weights) weight /= std::max(sum, 1.f);
+}
+
+// The top tokens of a row, with their probabilities among themselves. They all lie in the blocks
+// with the largest maxima.
+Followers Guesser::likeliest(const uint16_t* logits) {
+  std::array<uint16_t, Followers::kSize> largest{};
+  block_maxima(logits, vocab_size_, maxima_.data());
+  std::partial_sort_copy(maxima_.begin(), maxima_.end(), largest.begin(), largest.end(),
+                         std::greater<>());
+  const int floor = std::max<int>(largest.back(), 1);  // a masked token has 0
+  Followers top;
+  for (size_t block = 0; block < maxima_.size(); ++block) {
+    if (maxima_[block] < floor) continue;
+    const size_t end = std::min<size_t>((block + 1) * kLogitBlock, vocab_size_);
+    for (size_t id = block * kLogitBlock; id < end; ++id) {
+      if (logits[id] >= floor) top.add(id, std::exp((logits[id] - largest[0]) * logit_scale_));
+    }
+  }
+  const float sum = std::accumulate(top.weights.begin(), top.weights.end(), 0.0f);
+  for (float& weight : top.weights) weight /= std::max(sum, 1.0f);
   return top;
 }
 

@@ -5,8 +5,8 @@
 //  - the file's table of such candidates.
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "engine/tree.h"
@@ -20,7 +20,7 @@ class Guesser {
  public:
   Guesser(const Manifest& manifest, int context);
 
-  // Gives a tree the text that ends in its root. It holds for the calls below, until the next.
+  // Starts a tree whose root ends `text`. The calls below take the latest such tree.
   Tree plant(const std::vector<int32_t>& text);
 
   // Adds the likeliest guesses, best first, up to `size` rows and down to `depth`. `forced` tokens
@@ -28,8 +28,8 @@ class Guesser {
   double grow(Tree& tree, int size, int depth, const int32_t* forced = nullptr,
               size_t forced_count = 0);
 
-  // Takes in the logits of a row. Rows come in order; `held` says that the row's guess was right.
-  void learn(const Tree& tree, int row, const uint16_t* logits, bool held);
+  // Takes in the logits of a row. What is learnt last counts most.
+  void learn(const Tree& tree, int row, const uint16_t* logits);
 
   void forget() { learnt_.clear(); }
 
@@ -42,21 +42,19 @@ class Guesser {
 
   size_t follow(const Tree& tree, int row);
   void predict(size_t size);
-  float vote_for_copies(size_t size);
-  float vote(const Followers& followers, float trust, float patience);
-  void vote(int32_t id, float weight);
+  void vote_for_copies(size_t size);
+  void vote(const Followers& followers, float trust);
   Followers likeliest(const uint16_t* logits);
 
-  const int32_t vocab_size_;
+  const uint32_t vocab_size_;
   const float logit_scale_;
-  const StoredNgrams stored_;
+  const std::string_view stored_;
   LearntNgrams learnt_;
-  std::vector<int32_t> text_;  // up to the root, and then the path to the row at hand
-  size_t root_ = 0;            // its place in text_
-  std::vector<Guess> votes_, frontier_;
+  std::vector<int32_t> text_;    // up to the root, and then the path to the row at hand
+  size_t root_ = 0;              // its place in text_
+  std::vector<Guess> votes_;     // for what follows the row at hand
+  std::vector<Guess> frontier_;  // a heap of the guesses whose parents are in the tree
   std::vector<uint16_t> maxima_;
-  std::array<Followers, kMaxTreeSize> rows_;
-  std::array<float, kMaxTreeSize> plausible_;
 };
 
 }  // namespace qnn_llama

@@ -5,56 +5,49 @@
 #include "base/bytes.h"
 
 namespace qnn_llama {
+namespace {
 
-void Followers::add(const Followers& other, float weight) {
-  rows += weight * other.rows;
-  std::array<float, kSize> fresh{};  // the weights of the other's ids that are not here yet
-  for (size_t i = 0; i < kSize; ++i) {
-    const size_t at = std::find(ids.begin(), ids.end(), other.ids[i]) - ids.begin();
-    (at < kSize ? weights[at] : fresh[i]) += weight * other.weights[i];
-  }
-  for (size_t i = 0; i < kSize; ++i) {
-    const size_t lightest = std::min_element(weights.begin(), weights.end()) - weights.begin();
-    if (fresh[i] > weights[lightest]) ids[lightest] = other.ids[i], weights[lightest] = fresh[i];
+// An entry is a moving average that soon forgets, since what the model said last after an n-gram
+// fits the present subject and sentence best.
+constexpr float kLearningRate = 0.4f;
+
+}  // namespace
+
+void Followers::add(uint32_t id, float weight) {
+  if (const auto found = std::find(ids.begin(), ids.end(), id); found != ids.end()) {
+    weights[found - ids.begin()] += weight;
+  } else if (const auto least = std::min_element(weights.begin(), weights.end()); weight > *least) {
+    ids[least - weights.begin()] = id;
+    *least = weight;
   }
 }
 
-Followers StoredNgrams::find(uint32_t key) const {
-  constexpr size_t kWords = 2 + Followers::kSize;  // the key, the rows, and the followers
-  const auto word = [&](size_t entry, size_t index) {
-    return &section_[(entry * kWords + index) * sizeof(uint32_t)];
-  };
-  size_t low = 0, high = section_.size() / (kWords * sizeof(uint32_t));
-  Followers found;
-  while (low < high) {
-    const size_t entry = (low + high) / 2;
-    const uint32_t own = load<uint32_t>(word(entry, 0));
-    if (own != key) {
-      own < key ? low = entry + 1 : high = entry;
-      continue;
-    }
-    found.rows = load<uint32_t>(word(entry, 1));
-    for (size_t i = 0; i < Followers::kSize; ++i) {
-      const uint32_t packed = load<uint32_t>(word(entry, 2 + i));
-      found.ids[i] = packed >> 8;
-      found.weights[i] = found.rows * (packed & 0xFF) * (packed & 0xFF) / (255.f * 255.f);
-    }
-    break;
+Followers find_stored(std::string_view section, uint32_t key) {
+  static_assert(sizeof(Ngram) == 68);
+  for (size_t low = 0, high = section.size() / sizeof(Ngram); low < high;) {
+    const size_t middle = (low + high) / 2;
+    const char* entry = &section[middle * sizeof(Ngram)];
+    const auto found = load<uint32_t>(entry);
+    if (found == key) return load<Ngram>(entry).followers;
+    found < key ? low = middle + 1 : high = middle;
   }
-  return found;
+  return {};
 }
 
 Followers LearntNgrams::find(uint32_t key) const {
-  const Place& place = places_[key >> (32 - kBits)];
+  const Ngram& place = places_[key >> (32 - kBits)];
   return place.key == key ? place.followers : Followers{};
 }
 
-void LearntNgrams::add(uint32_t key, const Followers& row, float weight) {
-  Place& place = places_[key >> (32 - kBits)];
+void LearntNgrams::add(uint32_t key, const Followers& row) {
+  Ngram& place = places_[key >> (32 - kBits)];
   if (place.key != key) place = {key, {}};
-  place.followers.add(row, weight);
+  for (float& weight : place.followers.weights) weight *= 1 - kLearningRate;
+  for (size_t i = 0; i < Followers::kSize; ++i) {
+    place.followers.add(row.ids[i], kLearningRate * row.weights[i]);
+  }
 }
 
-void LearntNgrams::clear() { std::fill(places_.begin(), places_.end(), Place{}); }
+void LearntNgrams::clear() { std::fill(places_.begin(), places_.end(), Ngram{}); }
 
 }  // namespace qnn_llama
