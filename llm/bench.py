@@ -15,7 +15,9 @@ from llm import device
 from llm.base import cache, cli, console, usage
 from llm.errors import UserError
 from llm.info import info
-from llm.planning.speed import describe, millions
+from llm.planning.speed import Row, describe, millions
+from llm.quality import guessing
+from llm.session import Session
 
 _PROMPT = "Describe how rivers shape the land they flow through. " * 12
 
@@ -53,6 +55,15 @@ def _arguments() -> tuple[argparse.Namespace, list[str]]:
     )
     add("--tokens", type=cli.positive, default=2048, metavar="N", help="of that text (2048)")
     add("--htp-tokens", type=cli.positive, metavar="N", help="also run this many on the emulator")
+    add(
+        "--guessing",
+        type=cli.positive,
+        nargs="?",
+        const=sys.maxsize,
+        metavar="N",
+        help="also count tokens a step in the simulation, on N prompts of each kind (all)",
+    )
+    add("--temperature", type=float, default=0, help="of those replies (0)")
     add("--backend", choices=["device"], help="also measure tokens a second on an attached device")
     device.add_arguments(parser)
     add("--json", action="store_true", help="print the result as JSON")
@@ -64,33 +75,48 @@ def _arguments() -> tuple[argparse.Namespace, list[str]]:
     return args, flags
 
 
-def _evaluate(path: Path, environment: dict[str, str], *flags: object) -> dict[str, Any]:
+def _evaluate(path: Path, *flags: object) -> dict[str, Any]:
     command = [sys.executable, "-m", "llm.eval", str(path), "--json", *map(str, flags)]
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE)
+    done = subprocess.run(command, stdout=subprocess.PIPE)
     if done.returncode:
         raise UserError("the evaluation failed: see above")
     return dict(json.loads(done.stdout))
 
 
+def _guessing(path: Path, steps: list[Row], count: int, temperature: float) -> list[Row]:
+    with Session(path, backend="sim") as session:
+
+        def answer(prompt: str, seed: int) -> tuple[int, int, int]:
+            session.reset()
+            reply = session.generate(
+                prompt, max_tokens=guessing.TOKENS, temperature=temperature, seed=seed
+            )
+            return len(reply.output_ids), reply.decode_steps, reply.verify_steps
+
+        return guessing.measure(answer, steps, count)
+
+
 def _measure(args: argparse.Namespace, flags: list[str], scratch: Path) -> dict[str, Any]:
-    path, environment = Path(args.model), dict(os.environ)
+    path = Path(args.model)
     result: dict[str, float] = {}
     if path.suffix != ".pte":
         path = args.output or scratch / "bench.pte"
-        environment |= {} if args.warm else {"LLM_CACHE_DIR": str(scratch)}
+        os.environ |= {} if args.warm else {"LLM_CACHE_DIR": str(scratch)}
         command = [sys.executable, "-m", "llm.export", args.model, "-o", str(path), *flags]
-        status, result = usage.measure(command, environment)
+        status, result = usage.measure(command)
         if status:
             raise UserError("the export failed: see above")
     found: dict[str, Any] = info(path) | result
     text = ["--text", *args.text] if args.text else []
     if text:
-        figures = _evaluate(path, environment, *text, "--tokens", args.tokens)
+        figures = _evaluate(path, *text, "--tokens", args.tokens)
         found |= {key: figures[key] for key in _FIGURES if key in figures}
     if args.htp_tokens:
         flags = ["--backend", "htp", "--tokens", str(args.htp_tokens), "--decode-tokens", "0"]
-        found["emulator_run"] = figures = _evaluate(path, environment, *text, *flags)
+        found["emulator_run"] = figures = _evaluate(path, *text, *flags)
         found["agreement_db"] = figures["graphs"]["prefill"]["sim_htp"]["sqnr_db"]
+    if args.guessing:
+        found["guessing"] = _guessing(path, found["steps"], args.guessing, args.temperature)
     if args.backend or args.device:
         with device.open_runner(path, args.device) as runner:
             flags = ["--prompt", _PROMPT, "--max-tokens", "64", "--temperature", "0", "--json"]
@@ -114,7 +140,11 @@ def _text(found: dict[str, Any]) -> str:
         for step in found["steps"]
     ]
     heading = ("step", "weights + cache", "DDR / that", "SA8255 floor", "cycles / floor")
-    tables = console.table(*figures), describe(found["steps"]), console.table(heading, *floors)
+    tables = [console.table(*figures), describe(found["steps"]), console.table(heading, *floors)]
+    if "guessing" in found:
+        tables.append(guessing.describe(found["guessing"]))
+    elif any(step["kind"] == "verify" for step in found["steps"]):
+        tables.append("A verify step gives several tokens: --guessing counts them.")
     return "\n\n".join(tables)
 
 

@@ -4,14 +4,14 @@ import contextlib
 import resource
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import psutil
 
 _INTERVAL = 0.1
 
 
-def measure(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, dict[str, float]]:
+def measure(command: Sequence[str]) -> tuple[int, dict[str, float]]:
     """Its exit status, and what it used. Peak memory is the largest sum of resident sets."""
 
     def cpu_seconds() -> float:
@@ -19,7 +19,7 @@ def measure(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int
         return used.ru_utime + used.ru_stime
 
     start, before, peak = time.monotonic(), cpu_seconds(), 0
-    with psutil.Popen(command, env=dict(environment), stdout=sys.stderr) as process:
+    with psutil.Popen(command, stdout=sys.stderr) as process:
         while process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 family = [process, *process.children(recursive=True)]

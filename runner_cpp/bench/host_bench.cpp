@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <functional>
 #include <iostream>
 #include <iterator>
 #include <random>
@@ -19,8 +20,10 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kLayers = 28, kKvHeads = 8, kHeadDim = 128, kHidden = 2048, kLogits = 151936;
-constexpr int kVocab = 151669, kContext = 1024;
+constexpr int kVocab = 151669, kContext = 1024, kTree = 16;
 constexpr size_t kCandidates = 256;
+// One of these few tokens wins each row, so that about two guesses a step hold, as in a real chat.
+constexpr int kWinners = 7;
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -30,42 +33,53 @@ double seconds_since(Clock::time_point start) {
 class IdleProgram final : public Program {
  public:
   explicit IdleProgram(const Manifest& manifest) {
-    step_.input_bytes = {4, 2 * kHeadDim, 2 * kHeadDim, 2 * kContext};
-    step_.output_bytes = {2 * kHidden};
-    for (const CacheEntry& entry : manifest.cache) {
-      step_.input_bytes.push_back(entry.slot_bytes() * (kContext - 1));
-      step_.output_bytes.push_back(entry.slot_bytes());
+    for (const Step& step : manifest.steps) {
+      const size_t n = step.tokens;
+      Idle& method = methods_[step.segments[0].method];
+      method.input_bytes = {4 * n, 2 * n * kHeadDim, 2 * n * kHeadDim, 2 * n * (step.slots + n)};
+      method.output_bytes = {2 * n * kHidden};
+      for (const CacheEntry& entry : manifest.cache) {
+        method.input_bytes.push_back(entry.slot_bytes() * step.slots);
+        method.output_bytes.push_back(entry.slot_bytes() * n);
+      }
     }
-    head_.input_bytes = {2 * kHidden};
-    head_.output_bytes = {2 * kLogits, 2 * kHidden};
+    for (const Head& head : manifest.heads) {
+      const size_t n = head.tokens;
+      Idle& method = methods_[head.method];
+      method.input_bytes = {2 * n * kHidden};
+      method.output_bytes = {2 * n * kLogits, 2 * n * kHidden};
+      method.write = [this, n](char* out) { write_logits(reinterpret_cast<uint16_t*>(out), n); };
+    }
     // A bulk of unlikely tokens with a deviation of 2.5 nats, and a few dozen likely ones.
-    std::mt19937 random(0);
     std::normal_distribution<double> bulk(25000, 2500);
-    head_.logits.resize(2 * kLogits);
-    for (uint16_t& value : head_.logits) value = static_cast<uint16_t>(bulk(random));
-    for (int i = 0; i < 100; ++i) head_.logits[random() % (2 * kLogits)] = 38000 + random() % 6000;
+    for (uint16_t& value : logits_) value = static_cast<uint16_t>(bulk(random_));
+    for (int i = 0; i < 100; ++i) logits_[random_() % logits_.size()] = 38000 + random_() % 6000;
   }
 
-  Method& method(const std::string& name) override {
-    return name == "head" ? head_ : static_cast<Method&>(step_);
-  }
+  Method& method(const std::string& name) override { return methods_.at(name); }
   Allocator& allocator() override { return allocator_; }
-  double own_seconds() const { return head_.seconds; }
+
+  double own_seconds = 0;
 
  private:
-  struct IdleStep final : Method {
-    void run(char* const*, char* const*) override {}
-  } step_;
-  struct IdleHead final : Method {
-    void run(char* const*, char* const* outputs) override {
-      const auto start = Clock::now();
-      std::memcpy(outputs[0], &logits[random() % kLogits], 2 * kLogits);
-      seconds += seconds_since(start);
+  struct Idle final : Method {
+    void run(char* const*, char* const* outputs) override { write(outputs[0]); }
+    std::function<void(char*)> write = [](char*) {};
+  };
+
+  void write_logits(uint16_t* out, size_t rows) {
+    const auto start = Clock::now();
+    for (; rows > 0; --rows, out += kLogits) {
+      std::copy_n(&logits_[random_() % kLogits], kLogits, out);
+      std::fill_n(out, kWinners, 0);
+      out[random_() % kWinners] = 48000;
     }
-    std::vector<uint16_t> logits;
-    std::mt19937 random;
-    double seconds = 0;
-  } head_;
+    own_seconds += seconds_since(start);
+  }
+
+  std::map<std::string, Idle> methods_;
+  std::vector<uint16_t> logits_ = std::vector<uint16_t>(2 * kLogits);
+  std::mt19937 random_;
   HeapAllocator allocator_;
 };
 
@@ -74,12 +88,20 @@ std::string make_offsets() {
   std::mt19937 random(1);
   std::vector<int32_t> offsets(kLogits);
   for (int32_t& value : offsets) value = random() % 8 ? 7000 : 13000 + random() % 6000;
+  std::fill_n(offsets.begin(), kWinners, 21000);
   return sample::raw(offsets);
 }
 
-Manifest make_manifest(std::string_view zeros, std::string_view offsets) {
+// As large as an export's, but with only the search to be done.
+std::string make_guesses() {
+  std::vector<Ngram> table(10000);
+  for (size_t i = 0; i < table.size(); ++i) table[i].key = UINT32_MAX / table.size() * i;
+  return sample::raw(table);
+}
+
+Manifest make_manifest(std::string_view zeros, std::string_view offsets, std::string_view guesses) {
   Manifest manifest{};
-  Segment segment{"step", {"ids", "rows:cos", "rows:sin", "mask"}, {"hidden"}};
+  Segment segment{"", {"ids", "rows:cos", "rows:sin", "mask"}, {"hidden"}};
   for (size_t i = 0; i < 2 * kLayers; ++i) {
     const size_t inner = i % 2 ? kHeadDim : 1;  // keys are transposed, as the exporter has them
     manifest.cache.push_back(
@@ -90,22 +112,25 @@ Manifest make_manifest(std::string_view zeros, std::string_view offsets) {
   for (const char* name : {"cos", "sin", "prefix_cache", "prefix_logits"}) {
     manifest.sections[name] = zeros;
   }
+  manifest.sections["guesses"] = guesses;
   manifest.vocab_size = kVocab;
   manifest.mask = {65535, 0};
   manifest.logits = {kLogits, kLogits, 0.001f, 25000};
   manifest.rescoring = {kCandidates, kHidden, 1, zeros, zeros, offsets};
-  manifest.steps = {{1, kContext, kContext - 1, "hidden", {segment}, 0}};
-  manifest.heads = {{1, "head", 0}};
+  for (const int tokens : {kTree, 128}) {
+    segment.method = cat("step", tokens);
+    manifest.steps.push_back({tokens, kContext, kContext, "hidden", {segment}, 0});
+  }
+  manifest.heads = {{1, "head", 0}, {kTree, "heads", 0}};
   return manifest;
 }
 
 void measure() {
   const std::string zeros(kLogits * kHidden, 0), tables = sample::section(sample::arrays(1, {}));
-  const std::string offsets = make_offsets();
-  const Manifest manifest = make_manifest(zeros, offsets);
+  const std::string offsets = make_offsets(), guesses = make_guesses();
+  const Manifest manifest = make_manifest(zeros, offsets, guesses);
   const Tokenizer tokenizer(tables.data(), tables.size());
   IdleProgram program(manifest);
-  Generator generator(manifest, tokenizer, program, {});
 
   const auto median = [](auto trial) {
     double results[5];
@@ -113,18 +138,24 @@ void measure() {
     std::sort(std::begin(results), std::end(results));
     return results[2];
   };
-  const auto ms_per_token = [&](qnn_llama_sampling sampling) {
+  const auto step = [&](qnn_llama_sampling sampling, bool guess = true) {
+    qnn_llama_options options{};
+    options.no_guess = !guess;
+    Generator generator(manifest, tokenizer, program, options);
     const char* stops[] = {"\n\nUser:"};
     qnn_llama_request request{};
     request.max_tokens = -1;
     request.sampling = sampling;
     request.stop_strings = stops;
     request.stop_string_count = 1;
-    return median([&] {
-      const double before = program.own_seconds();
-      const auto reply = generator.generate({0}, request, false, std::atomic<bool>(false));
-      return (reply.decode_ms - 1000 * (program.own_seconds() - before)) / reply.decode_steps;
+    qnn_llama_reply reply;
+    const double ms = median([&] {
+      program.own_seconds = 0;
+      reply = generator.generate({0}, request, false, std::atomic<bool>(false));
+      return (reply.decode_ms - 1000 * program.own_seconds) / reply.decode_steps;
     });
+    const double tokens = (reply.output_count - 1.0) / reply.decode_steps;
+    return JsonValue::object({{"ms", ms}, {"tokens", tokens}});
   };
   const double checksum = median([&] {
     const auto start = Clock::now();
@@ -133,11 +164,12 @@ void measure() {
   });
   const JsonValue figures = JsonValue::object({
       {"instructions", vector_instructions()},
-      {"greedy_ms", ms_per_token({0, 0, 1, 0, 1, 0})},
-      {"top_k_top_p_ms", ms_per_token({0.6f, 20, 0.95f, 0, 1, 0})},
-      {"with_penalty_ms", ms_per_token({0.7f, 50, 0.8f, 0.05f, 1.1f, 0})},
-      {"top_p_alone_ms", ms_per_token({0.6f, 0, 0.9f, 0, 1, 0})},
-      {"temperature_alone_ms", ms_per_token({1, 0, 1, 0, 1, 0})},
+      {"no_guess", step({0, 0, 1, 0, 1, 0}, false)},
+      {"greedy", step({0, 0, 1, 0, 1, 0})},
+      {"top_k_top_p", step({0.6f, 20, 0.95f, 0, 1, 0})},
+      {"with_penalty", step({0.7f, 50, 0.8f, 0.05f, 1.1f, 0})},
+      {"top_p_alone", step({0.6f, 0, 0.9f, 0, 1, 0})},
+      {"temperature_alone", step({1, 0, 1, 0, 1, 0})},
       {"checksum_gb_per_s", checksum},
   });
   std::cout << figures.text() << "\n";
