@@ -16,7 +16,14 @@ from llm.model.walk import Walk, empty_cache
 
 CONTEXT = 64
 # Tokens, rows and arrangement of each step, and how many of its tokens are real.
-STEPS = [(16, 8, False, 16), (16, 8, False, 11), (4, 1, True, 3), (1, 1, True, 1), (1, 1, True, 1)]
+STEPS = [
+    (16, 8, "by_head", 11),
+    (16, 8, "by_group", 7),
+    (16, 1, "stacked", 9),
+    (6, 1, "stacked", 3),
+    (1, 1, "stacked", 1),
+    (1, 1, "stacked", 1),
+]
 CASES = [
     ("llama", {}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
@@ -40,7 +47,7 @@ def static_logits(checkpoint, graphs, ids, start):
     """Does as the runner does: fixed shapes, a padded chunk, a cache with stale slots."""
     config, rows, past = checkpoint.config, [], 0
     caches = [[torch.randn_like(x) for x in empty_cache(config, CONTEXT)] for _ in range(2)]
-    for tokens, height, stacked, count in STEPS:
+    for tokens, height, arrangement, count in STEPS:
         x = checkpoint.embedding(slice(None))[ids[past : past + count] + [0] * (tokens - count)]
         mask = torch.full((tokens, CONTEXT + tokens), -math.inf).triu(CONTEXT + 1)
         mask[:, past:CONTEXT] = -math.inf
@@ -49,7 +56,7 @@ def static_logits(checkpoint, graphs, ids, start):
         for layer, (keys, values) in enumerate(caches):
             weights = load_block(checkpoint.layer(layer), config.of_layer(layer))
             x, k, v = Walk(
-                graphs.block(layer, stacked), weights, [x, *positions, keys, values]
+                graphs.block(layer, arrangement), weights, [x, *positions, keys, values]
             ).run()
             keys[..., past : past + count] = k[..., :count]
             values[:, :, past : past + count] = v[:, :, :count]

@@ -56,6 +56,17 @@ def test_info_sums_all_that_a_step_runs(tiny_pte):
     assert "estimates, not measurements" in llm("info", pte).stdout
 
 
+def test_a_verify_step_that_decodes_has_a_row_for_each_use(tiny_pte):
+    manifest = read_manifest(tiny_pte(context=(64, 128), verify=4))
+    rows, program = step_costs(manifest), manifest.program
+    assert [(row["kind"], row["tokens"], row["context"]) for row in rows] == [
+        (*use, c) for c in (64, 128) for use in (("decode", 1), ("verify", 4), ("prefill", 32))
+    ]
+    assert [(s.tokens, s.slots) for s in program.steps] == [(4, 60), (32, 32), (4, 128), (32, 96)]
+    for row, head in zip(rows[:2], program.heads, strict=True):
+        assert row["est_cycles"] == program.steps[0].est_cycles + head.est_cycles
+
+
 def test_estimates_that_cannot_be_read_are_said_to_be_missing(tiny_pte):
     manifest = read_manifest(tiny_pte())
     for key, words in (("est_cycles", "No cycle estimate"), ("ddr_bytes", "could not be read")):

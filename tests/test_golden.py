@@ -65,7 +65,7 @@ def test_format_2_gives_the_same_tokens_and_logits(tmp_path):
 def test_a_recipe_of_the_first_release_means_the_same(tiny_model):
     config = open_checkpoint(str(tiny_model())).config
     settings = settle(read_recipe(GOLDEN / "format1.toml"), config, find_soc("SM8650"), False)
-    assert (settings.kv_bits, settings.context, settings.step_tokens) == (16, (64, 128), [1, 4, 32])
+    assert (settings.kv_bits, settings.context, settings.step_tokens) == (16, (64, 128), [4, 32])
     assert not settings.methods.rotate_residual
     assert settings.weights["layers.1.mlp.down_proj"] == "int8"
     assert settings.inputs["layers.1.self_attn.o_proj"] == 8

@@ -123,6 +123,12 @@ def test_each_generation_of_htp_computes_every_kind_of_step(tiny_model, soc):
     assert check_lowering(simulation, find_soc(soc), IDS) > 35
 
 
+@pytest.mark.parametrize("verify", [16, 32])
+def test_each_arrangement_of_a_verify_step_computes_the_same(tiny_model, verify):
+    simulation = simulation_of(tiny_model(), scheme="16a8w", kv_bits=8, prefill=40, verify=verify)
+    assert check_lowering(simulation, find_soc("SM8750"), IDS) > 35
+
+
 def test_the_check_runs_ops_on_the_cpu_too(tiny_pte):
     assert check_lowering(reopened(cpu_op_pte(tiny_pte)), find_soc("SA8255"), IDS) > 45
 

@@ -10,7 +10,9 @@ from plan_support import QWEN, QWEN_4B, SMOL, planned
 
 from llm.errors import UserError
 from llm.export import export
+from llm.planning.plan import Target, make_plan
 from llm.planning.recipe import find_recipe, shipped
+from llm.qnn.socs import find_soc
 
 
 @pytest.mark.parametrize("spelling", ["qwen3-1.7b", "Qwen3-1.7B", "qwen3-1_7b", "Qwen/Qwen3-1.7B"])
@@ -81,9 +83,12 @@ def test_16_bit_weights_widen_their_input():
 
 def test_defaults_follow_the_config_and_the_build():
     large, small = planned(QWEN)[0], planned(SMOL, emulator=True)[0]
-    assert (large.scheme, large.kv_bits, large.context) == ("16a4w", 8, (512, 1024, 4096))
+    assert (large.scheme, large.kv_bits, large.context) == ("16a4w", 8, (1024, 4096))
     assert (small.scheme, small.kv_bits, small.context) == ("16a8w", 16, (1024,))
-    assert (large.step_tokens, small.step_tokens) == ([1, 8, 128], [1, 128])
+    assert (large.step_tokens, small.step_tokens) == ([16, 128], [1, 128])
+    assert (large.head_tokens, small.head_tokens) == ([1, 16], [1, 128])
+    assert planned(QWEN, verify=0)[0].step_tokens == [1, 128]
+    assert planned(QWEN, prefill=16)[0].step_tokens == [8, 16]
     assert planned(replace(QWEN, qkv_bias=True))[0].kv_bits == 16
     assert planned(replace(SMOL, max_positions=512))[0].context == (512,)
     assert planned(SMOL, "SA8295")[0].kv_bits == 8
@@ -103,9 +108,10 @@ def test_defaults_follow_the_config_and_the_build():
         (QWEN_4B, {"shards": 1}, "from 2 to 36"),
         (QWEN_4B, {"scheme": "16a8w"}, "--scheme 16a4w"),
         (QWEN_4B, {"context": (4096, 8192)}, "about 3.75 GB\n.*shorter --context"),
-        (QWEN, {"context": 8192, "verify": 8, "kv_bits": 16}, "--kv-bits 8, or --verify 0"),
+        (QWEN, {"context": 10240, "kv_bits": 16}, "--context lengths, or --kv-bits 8"),
+        (QWEN, {"verify": 33}, "from 2 to 32"),
         (replace(QWEN, hidden=64, mlp=64), {"context": 40000}, "must be under 2.15 GB"),
-        (SMOL, {"context": tuple(range(256, 278))}, "66 graphs.*\n.*at most 21 lengths"),
+        (SMOL, {"context": tuple(range(256, 289))}, "66 graphs.*\n.*at most 32 lengths"),
     ],
 )
 def test_what_cannot_work_is_refused_with_what_can(config, options, words):
@@ -119,8 +125,13 @@ def test_shards_cover_the_layers(config):
     assert [layer for shard in plan.shards for layer in shard] == list(range(config.layers))
 
 
+def test_the_default_qwen_build_suits_a_phone_and_a_laptop():
+    _, plan = planned(QWEN, "SM8750")
+    assert len(plan.shards) == 4 and plan.device.qnn < 1.8e9 and plan.host_bytes < 8 * 2**30
+
+
 # What real exports came to: the file and QnnSystem's sum for SM8650, and `llm.bench`'s peak memory
-# for SA8255.
+# for SA8255. The device builds had steps of 1, 8 and 128 tokens at three contexts.
 @pytest.mark.parametrize(
     ("config", "options", "file_bytes", "device_bytes", "host_bytes"),
     [
@@ -136,19 +147,19 @@ def test_shards_cover_the_layers(config):
     ],
 )
 def test_the_plan_foretells_measured_builds(config, options, file_bytes, device_bytes, host_bytes):
-    _, plan = planned(config, **options)
+    settings, plan = planned(config, **options)
+    if "emulator" not in options:
+        built = replace(settings, context=(512, 1024, 4096), verify=8, verify_decodes=False)
+        plan = make_plan(config, built, Target(find_soc("SM8650"), emulator=False))
     assert plan.file_bytes == pytest.approx(file_bytes, rel=0.1)
     assert plan.device.qnn == pytest.approx(device_bytes, rel=0.05)
     assert not host_bytes or 0.9 * host_bytes < plan.host_bytes < 8 * 2**30
 
 
 def test_defaults_give_way_until_the_build_fits(capsys):
-    assert planned(QWEN)[0].context == (512, 1024, 4096) and not capsys.readouterr().err
-    settings, _ = planned(QWEN_4B)
-    assert settings.context != (512, 1024, 4096) and settings.verify
+    assert planned(QWEN_4B)[0].context == (1024, 4096) and not capsys.readouterr().err
+    assert planned(QWEN_4B, kv_bits=16)[0].context == (1024, 2048)
     assert "of the NPU's 3.75 GB, so the build gets context" in capsys.readouterr().err
-    settings, _ = planned(QWEN_4B, context=5120)
-    assert (settings.context, settings.verify) == ((5120,), 0)
 
 
 def test_the_file_size_counts_every_copy():

@@ -99,8 +99,8 @@ def test_slow_tiles_are_said_and_recorded(tiny_model, tmp_path, monkeypatch, cap
 
 
 def test_no_binary_shares_weights_among_too_many_graphs(tiny_model, tmp_path, monkeypatch):
-    """Three steps of three graphs each, since the CPU's op cuts each of the two layers."""
-    monkeypatch.setattr(lower, "SHARING_LIMIT", 7)
+    """Two steps of three graphs each, since the CPU's op cuts each of the two layers."""
+    monkeypatch.setattr(lower, "SHARING_LIMIT", 5)
     path = exported(tiny_model(), tmp_path, block=variant(gated(F.mish)), **DEVICE)
     names = [binary["name"] for binary in read_trailer(path)["program"]["binaries"]]
     assert names == ["shard0", "shard0", "head"]

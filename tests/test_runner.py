@@ -100,6 +100,13 @@ def test_a_reply_moves_up_to_the_next_context(varied_pte, float_logits, tmp_path
     assert_greedy(turn, float_logits)
 
 
+@pytest.mark.parametrize("flags", [[], ["--no-guess"]])
+def test_a_verify_step_decodes_to_the_end_of_the_context(varied_pte, float_logits, tmp_path, flags):
+    (turn,) = turns(varied_pte, "--ids-file", ids_file(tmp_path, IDS[:121]), *flags)
+    assert (turn["stop_reason"], len(turn["output_ids"])) == ("context_full", 7)
+    assert_greedy(turn, float_logits)
+
+
 def test_guessing_saves_steps_and_changes_no_token(varied_pte):
     # A penalty below 1 rewards repeating, which a random model would otherwise not do.
     arguments = ["--raw", "--prompt", "the of", "--max-tokens", 30, "--repetition-penalty", 0.1]

@@ -23,6 +23,7 @@ from llm.quant.scheme import WEIGHT_FORMATS
 from llm.tuning.budget import NOISE, Budget, Prices
 
 SMOL_360 = replace(SMOL, hidden=960, mlp=2560, heads=15, kv_heads=5)
+SMOL_1700 = replace(SMOL, hidden=2048, mlp=8192, heads=32, kv_heads=32)
 
 
 def one_loud_mlp(model):
@@ -91,6 +92,12 @@ def test_a_budget_in_cycles_is_kept_and_spent():
     assert set(map(own.allocate(costs, Budget(), True).get, costs)) == {"int8"}
 
 
+def block_cycles(config, widths, verify):
+    options = {"weights": {"16a4w": {"layers.*": "int4"} | widths}, "verify": verify}
+    one, two = (prices(replace(config, layers=n), **options) for n in (1, 2))
+    return two[1].of(two[0].weights).cycles - one[1].of(one[0].weights).cycles
+
+
 # The compiler's estimates for a block of a device build for SA8255, at context 1,024.
 @pytest.mark.parametrize(
     ("config", "widths", "cycles"),
@@ -106,13 +113,24 @@ def test_a_budget_in_cycles_is_kept_and_spent():
         (QWEN, {"*.gate_proj": "int8"}, 1119.9e3),
         (QWEN, {"*.mlp.[gu]*": "lpbq32"}, 983.8e3),
         (QWEN, {"layers.*": "lpbq32", "*.v_proj": "int8"}, 1156.6e3),
+        (SMOL_1700, {}, 1347e3),
+        (SMOL_1700, {"layers.*": "lpbq16"}, 1757e3),
     ],
 )
 def test_cycles_are_foretold(config, widths, cycles):
-    weights = {"16a4w": {"layers.*": "int4"} | widths}
-    one, two = (prices(replace(config, layers=n), weights=weights) for n in (1, 2))
-    foretold = two[1].of(two[0].weights).cycles - one[1].of(one[0].weights).cycles
-    assert foretold == pytest.approx(cycles, rel=0.07)
+    assert block_cycles(config, widths, verify=0) == pytest.approx(cycles, rel=0.07)
+
+
+@pytest.mark.parametrize(
+    ("config", "verify", "cycles"),
+    [(SMOL, 16, 143e3), (SMOL_360, 32, 278e3), (QWEN, 16, 957e3), (QWEN, 32, 1097e3)],
+)
+def test_cycles_of_a_verify_step_are_foretold(config, verify, cycles):
+    assert block_cycles(config, {}, verify) == pytest.approx(cycles, rel=0.08)
+
+
+def test_a_verify_step_changes_no_format():
+    assert prices(QWEN, verify=0)[0].weights == prices(QWEN, verify=32)[0].weights
 
 
 @pytest.mark.parametrize(
@@ -125,7 +143,7 @@ def test_cycles_are_foretold(config, widths, cycles):
 )
 def test_a_hopeless_budget_names_the_least(budget, words):
     with pytest.raises(UserError, match=words):
-        prices(SMOL)[1].require_room(budget)
+        prices(SMOL, verify=0)[1].require_room(budget)
 
 
 def test_tune_promotes_the_layer_that_matters_within_its_budget(uneven, tmp_path):

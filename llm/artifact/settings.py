@@ -28,6 +28,7 @@ class Settings:
     # The export has yet to choose these layers' formats. For the plan, `weights` holds a guess.
     open_layers: tuple[str, ...] = ()
     cycle_budget: float = 1  # for that choice, over the cycles with all of them in int4
+    verify_decodes: bool = False  # there is no step of one token, and no head for prefill
 
     def format(self, layer: str) -> WeightFormat:
         return WEIGHT_FORMATS[self.weights[layer]]
@@ -52,14 +53,23 @@ class Settings:
     def slots(self, tokens: int, context: int) -> int:
         """The cached tokens that a step can attend to.
 
-        Slots and tokens add up to the context, to fill whole tiles. Only the verify step goes over:
-        it alternates with decoding, so the two must lay the cache out alike.
+        Slots and tokens add up to the context, to fill whole tiles. But the verify step of the
+        longest context must reach its end a token at a time. It gets the whole context, since one
+        slot fewer would cost up to 9% more cycles.
         """
-        return context - (1 if tokens == self.verify else tokens)
+        if tokens != self.verify:
+            return context - tokens
+        if not self.verify_decodes:
+            return context - 1  # as the step of one token, with which it alternates
+        return context if context == max(self.context) else context - tokens
 
     @property
     def step_tokens(self) -> list[int]:
-        return sorted({1, self.prefill, self.verify} - {0})
+        return sorted({0 if self.verify_decodes else 1, self.prefill, self.verify} - {0})
+
+    @property
+    def head_tokens(self) -> list[int]:
+        return [1, self.verify] if self.verify_decodes else self.step_tokens
 
 
 def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

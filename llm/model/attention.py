@@ -1,9 +1,13 @@
-"""Attention, in the two arrangements that HTP wants. Both compute the same, with one set of names.
+"""Attention, in the arrangements that HTP wants. All compute the same, with one set of names.
 
 A chunk of the prompt goes head by head, with no transposes: stacked heads cost it 30% more cycles.
-A few tokens go with their heads stacked as rows: head by head, their many small ops cost 25% more.
-Both join the cache and the new keys before one product, which beats two products and a sum.
+A verify step of 32 tokens also joins the queries of each KV head, which saves it 3% to 6%.
+Fewer tokens go with their heads stacked as rows: head by head, their many small ops cost 25% more.
+All join the cache and the new keys before one product, which beats two products and a sum.
 """
+
+import math
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +17,9 @@ from llm.model.layers import linear, norm
 from llm.model.marks import cached, fenced, masked_softmax, named
 
 Tensors = tuple[Tensor, ...]
+Arrangement = Literal["by_head", "by_group", "stacked"]
+
+_TILE_ROWS = 8  # of HTP's tiles
 
 
 def can_centre_keys(config: ModelConfig) -> bool:
@@ -20,7 +27,7 @@ def can_centre_keys(config: ModelConfig) -> bool:
 
 
 class Attention(nn.Module):
-    stacked = False
+    arrangement: Arrangement = "by_head"
     centred = False
 
     def __init__(self, config: ModelConfig) -> None:
@@ -43,8 +50,8 @@ class Attention(nn.Module):
         q, k, v = self.q_proj(x), self.k_proj(x), named(cached(self.v_proj(x)), "values")
         if self.centred:
             k = named(k + self.k_shift(named(torch.cat([cos, sin], dim=3), "turn")), "k_centred")
-        arrangement = self._stacked if self.stacked else self._by_head
-        mixed, k, v = arrangement(q, k, v, cos, sin, mask, k_cache, v_cache)
+        attend = self._stacked if self.arrangement == "stacked" else self._by_head
+        mixed, k, v = attend(q, k, v, cos, sin, mask, k_cache, v_cache)
         return self.o_proj(mixed), k, v
 
     def _by_head(self, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensors:
@@ -57,18 +64,25 @@ class Attention(nn.Module):
         keys = [head.reshape(1, 1, -1, d).permute(0, 1, 3, 2) for head in keys]
         values = [head.reshape(1, 1, -1, d) for head in _split(v, c.kv_heads, 3)]
         pasts = self._pasts(k_cache, v_cache, keys, values)
-        mixed = [_attend(head, *pasts[i // self.group], mask) for i, head in enumerate(queries)]
+        joined = self.group if self.arrangement == "by_group" else 1
+        mask = _join([mask] * joined)
+        mixed = []
+        for i in range(0, c.heads, joined):
+            heads = _attend(_join(queries[i : i + joined]), *pasts[i // self.group], mask)
+            mixed += _split(heads, joined, 2) if joined > 1 else [heads]
         return torch.cat(mixed, dim=3), torch.cat(keys, dim=1), torch.cat(values, dim=1)
 
     def _stacked(self, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensors:
         c, d, tokens = self.config, self.config.head_dim, q.shape[2]
         cos, sin, mask = (x.reshape(1, tokens, 1, -1) for x in rest[:3])
-        mask = torch.cat([mask] * self.group, dim=2)
+        rows = math.gcd(tokens, _TILE_ROWS)  # with a row for each token, tiles stay part empty
+        mask = torch.cat([mask] * self.group, dim=2).reshape(1, rows, -1, mask.shape[3])
         q = self._query(q.reshape(1, tokens, c.heads, d), cos, sin)
         k = self._key(k.reshape(1, tokens, c.kv_heads, d), cos, sin).permute(0, 2, 3, 1)
         pasts = self._pasts(rest[3], rest[4], _split(k, c.kv_heads, 1), _split(v, c.kv_heads, 3))
         groups = zip(_split(q, c.kv_heads, 2), pasts, strict=True)
-        mixed = torch.cat([_attend(heads, *past, mask) for heads, past in groups], dim=2)
+        parts = [_attend(heads.reshape(1, rows, -1, d), *past, mask) for heads, past in groups]
+        mixed = torch.cat([part.reshape(1, tokens, -1, d) for part in parts], dim=2)
         v = v.reshape(1, tokens, c.kv_heads, d).permute(0, 2, 1, 3)
         return mixed.reshape(1, 1, tokens, -1), k, v
 
@@ -94,6 +108,10 @@ class Attention(nn.Module):
 def _split(x: Tensor, count: int, dim: int) -> list[Tensor]:
     parts = x.chunk(count, dim)
     return [parts[i] for i in range(count)]
+
+
+def _join(heads: list[Tensor]) -> Tensor:
+    return torch.cat(heads, dim=2) if len(heads) > 1 else heads[0]
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor, name: str) -> Tensor:

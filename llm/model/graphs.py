@@ -6,7 +6,7 @@ import torch
 import xxhash
 
 from llm.checkpoint.config import ModelConfig
-from llm.model.attention import Attention, can_centre_keys
+from llm.model.attention import Arrangement, Attention, can_centre_keys
 from llm.model.block import MLP, Head
 from llm.model.graph import Graph, trace
 from llm.model.variants import make_block
@@ -19,29 +19,29 @@ class Graphs:
     ) -> None:
         """`centred` and `rotated` add the ops of the methods `centre_keys` and `rotate_mlp`."""
         self._config, self._block, self._centred, self._rotated = config, block, centred, rotated
-        self._traced: dict[tuple[ModelConfig, bool, bool, bool], Graph] = {}
+        self._traced: dict[tuple[ModelConfig, Arrangement, bool, bool], Graph] = {}
         self.head = trace(Head(config))
 
-    def block(self, layer: int, stacked: bool = False) -> Graph:
-        """Layers with equal configs share a graph. `stacked` arranges it for a few tokens."""
-        return self._trace(layer, stacked, self._centred, self._rotated)
+    def block(self, layer: int, arrangement: Arrangement = "by_head") -> Graph:
+        """Layers with equal configs share a graph."""
+        return self._trace(layer, arrangement, self._centred, self._rotated)
 
     def unrotated(self, layer: int) -> Graph:
         """For the weights before `rotate_mlp`, which comes after the channels are measured."""
-        return self._trace(layer, stacked=False, centred=self._centred, rotated=False)
+        return self._trace(layer, "by_head", centred=self._centred, rotated=False)
 
-    def plain(self, layer: int, stacked: bool = False) -> Graph:
+    def plain(self, layer: int, arrangement: Arrangement = "by_head") -> Graph:
         """For the checkpoint's own weights, before any method."""
-        return self._trace(layer, stacked, centred=False, rotated=False)
+        return self._trace(layer, arrangement, centred=False, rotated=False)
 
-    def _trace(self, layer: int, stacked: bool, centred: bool, rotated: bool) -> Graph:
+    def _trace(self, layer: int, arrangement: Arrangement, centred: bool, rotated: bool) -> Graph:
         config = self._config.of_layer(layer)
         centred = centred and can_centre_keys(config)
-        if (key := (config, stacked, centred, rotated)) not in self._traced:
+        if (key := (config, arrangement, centred, rotated)) not in self._traced:
             block = make_block(self._block, config)
             for module in block.modules():
                 if isinstance(module, Attention):
-                    module.stacked, module.centred = stacked, centred
+                    module.arrangement, module.centred = arrangement, centred
                 elif isinstance(module, MLP):
                     module.rotated = rotated
             self._traced[key] = trace(block)

@@ -73,7 +73,7 @@ class Batch:
             x[here, 0, 0, 0] = table("embedding", rows)[ids[here] - rows.start].float()
         for layer, (keys, values) in enumerate(zip(self._keys, self._values, strict=True)):
             weights = load_block(self._weights.block(layer), config.of_layer(layer))
-            graph = self._model.graphs.plain(layer, stacked=True)
+            graph = self._model.graphs.plain(layer, "stacked")
             run = torch.vmap(functools.partial(self._run, graph, weights))
             x, k, v = run(x, keys[..., :past], values[..., :past, :])
             keys[..., past : past + 1], values[..., past : past + 1, :] = k, v

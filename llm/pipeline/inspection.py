@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor, nn
 
@@ -11,9 +11,10 @@ from llm.base import console, noise
 from llm.base.plugins import blamed, load_plugins
 from llm.checkpoint.config import ADDED_LAYERS
 from llm.errors import UserError
+from llm.model.attention import Arrangement
 from llm.model.graph import Graph, Node
 from llm.model.walk import examples
-from llm.pipeline.lower import FEW, count_cpu_ops, step_inputs
+from llm.pipeline.lower import arrangement, count_cpu_ops, step_inputs
 from llm.pipeline.model import Model
 from llm.qnn import sdk
 from llm.qnn.cpu_ops import leaves
@@ -43,9 +44,9 @@ def _inspect_block(model: Model, emulator: bool, strict: bool) -> None:
     with blamed(f"the block '{settings.block}' does not run", _SEE):
         blocks = [model.graphs.block(i) for i in range(model.config.layers)]
         kinds = Counter(map(blocks.index, blocks))  # the first layer of each kind -> how many
-        for layer, stacked in itertools.product(kinds, (False, True)):
-            _check_form(model.graphs.block(layer, stacked), model)
-            _check_layers(model.graphs.block(layer, stacked), model)
+        for layer, arranged in itertools.product(kinds, get_args(Arrangement)):
+            _check_form(model.graphs.block(layer, arranged), model)
+            _check_layers(model.graphs.block(layer, arranged), model)
         steps = [
             [s for layer, n in kinds.items() for s in _rehearse(model, layer, t, c) * n]
             for c, t in itertools.product(settings.context, settings.step_tokens)
@@ -109,7 +110,8 @@ def _check_layers(graph: Graph, model: Model) -> None:
 
 def _rehearse(model: Model, index: int, tokens: int, context: int) -> list[Segment]:
     """One layer of a step, lowered with stand-ins for its weights and encodings."""
-    graph, inputs = model.graphs.block(index, tokens <= FEW), step_inputs(model, tokens, context)
+    graph = model.graphs.block(index, arrangement(model.settings, tokens))
+    inputs = step_inputs(model, tokens, context)
     shapes = examples(graph, inputs)
     _check_results(graph, shapes, model, tokens)
     floats = (n for n in graph.nodes if any(t.is_floating_point() for t in _tensors(shapes, n)))

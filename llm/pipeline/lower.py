@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from llm.artifact import fallbacks
+from llm.artifact.settings import Settings
 from llm.errors import UserError
+from llm.model.attention import Arrangement
 from llm.model.query import QUERY_PROJ
 from llm.model.walk import block_inputs, empty_cache, examples
 from llm.pipeline.model import Model
@@ -24,7 +26,7 @@ from llm.qnn.socs import Soc
 from llm.quant.encoding import SIGNED_UNIT
 from llm.quant.scheme import HEAD
 
-FEW = 16  # up to this many tokens, attention stacks its heads
+_FEW = 31  # tokens: too few to fill a tile of 8 rows and 4 columns
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Lowered:
 def lower_model(simulation: Simulation, job: Job, strict: bool = False) -> Lowered:
     sizes, shards, soc = job.settings.step_tokens, job.plan.shards, job.target.soc
     steps = [lower_step(simulation, shards, t, c, soc) for c in job.settings.context for t in sizes]
-    heads = [_lower_head(simulation, tokens, soc) for tokens in sizes]
+    heads = [_lower_head(simulation, tokens, soc) for tokens in job.settings.head_tokens]
     # Again, since a rule may decline the encodings that calibration chose.
     count_cpu_ops((step.segments for step in steps), strict)
     groups = []
@@ -83,11 +85,17 @@ def cache_names(layer: int) -> list[tuple[str, str]]:
     return [(f"{kind}{layer}", f"{kind}{layer}_new") for kind in "kv"]
 
 
+def arrangement(settings: Settings, tokens: int) -> Arrangement:
+    if tokens <= _FEW:
+        return "stacked"
+    return "by_group" if tokens == settings.verify else "by_head"
+
+
 def step_inputs(model: Model, tokens: int, context: int) -> list[Tensor]:
     """A block's inputs in the shapes of a step."""
     config, slots = model.config, model.settings.slots(tokens, context)
     inputs = block_inputs(config, torch.zeros(tokens, config.hidden), empty_cache(config, slots))
-    rows = TILE_ROWS if tokens > FEW and tokens % TILE_ROWS == 0 else 1
+    rows = TILE_ROWS if tokens > _FEW and tokens % TILE_ROWS == 0 else 1
     inputs[:4] = [x.reshape(1, rows, tokens // rows, -1) for x in inputs[:4]]
     return inputs
 
@@ -101,8 +109,8 @@ def lower_step(
         simulation.encodings,
     )
     inputs = step_inputs(model, tokens, context)
-    stacked = tokens <= FEW and soc.stacks_heads
-    graphs = [model.graphs.block(i, stacked) for i in range(model.config.layers)]
+    arranged = arrangement(model.settings, tokens) if soc.stacks_heads else "by_head"
+    graphs = [model.graphs.block(i, arranged) for i in range(model.config.layers)]
     shapes = {graph: examples(graph, inputs) for graph in set(graphs)}
     x_shape, rope_shape, _, mask_shape, *cache_shapes = (tuple(x.shape) for x in inputs)
     embedded = x = Value("hidden0", x_shape, encodings.blocks[shards[0].start]["x"])
@@ -142,7 +150,7 @@ def _lower_head(simulation: Simulation, tokens: int, soc: Soc) -> Segment:
     layer = Layer("head", entry.path, entry.digest, bits, encodings, half_scales=soc.half_scales)
     hidden = Value("hidden", tuple(x.shape), encodings["x"])
     ops, (logits,) = lower(graph, examples(graph, [x]), layer, [hidden])
-    if tokens <= FEW:
+    if tokens <= _FEW:
         ops, logits = fold_logits(ops)
     results = {logits: "logits"}
     if head := simulation.rescored:

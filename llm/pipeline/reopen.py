@@ -58,7 +58,8 @@ def build_twin(simulation: Simulation, manifest: Manifest, positions: int, path:
         f"twin       a device build does not load on the emulator: compiling an emulator twin "
         f"with its weights and encodings, at context {context}"
     )
-    model = replace(model, settings=replace(model.settings, context=(context,), verify=0))
+    verify = model.settings.verify if model.settings.verify_decodes else 0
+    model = replace(model, settings=replace(model.settings, context=(context,), verify=verify))
     target = Target(find_soc(manifest.target.soc), emulator=True)
     plan = make_plan(model.config, model.settings, target)
     check_disk(plan, model.name, path, download=0)

@@ -62,7 +62,7 @@ class Resident:
         matrices = [name.removesuffix(".weight") for name in model.config.layer_shapes()]
         self.blocks = []
         for layer in console.progress(range(model.config.layers), "weights"):
-            graph = model.graphs.block(layer, stacked=True)  # it has far fewer ops
+            graph = model.graphs.block(layer, "stacked")  # it has far fewer ops
             own = rearranged(graph, encodings.blocks[layer])
             stored = load(quantized.entries.blocks[layer])
             rounding_of = functools.partial(rounding, own, stored, round_sums)

@@ -8,9 +8,9 @@ whole KV cache, so each further context length or step size costs a cache's wort
 import math
 from dataclasses import dataclass
 
+from llm.artifact.head_sizes import query_bytes
 from llm.artifact.settings import Settings, matrix_shapes
 from llm.checkpoint.config import ModelConfig
-from llm.planning.head_sizes import query_bytes
 from llm.qnn.socs import Soc
 from llm.quant.scheme import EMBEDDING, HEAD
 
@@ -58,7 +58,7 @@ def estimate(config: ModelConfig, settings: Settings, soc: Soc, shared: bool) ->
         return rows + code
 
     steps = [step(t, c) for t in settings.step_tokens for c in settings.context]
-    heads = [head(t) for t in settings.step_tokens]
+    heads = [head(t) for t in settings.head_tokens]
     copies, head_copies = (1, 1) if shared else (len(steps), len(heads))
     weights = sum(stored.values()) * copies + head_weights * head_copies
     # Prefill spills once its MLP's activations crowd the VTCM, and then by about three times them.
@@ -67,7 +67,8 @@ def estimate(config: ModelConfig, settings: Settings, soc: Soc, shared: bool) ->
 
     longest, tokens = max(settings.context), settings.prefill
     session = 2 * config.layers * slot * (longest + tokens)
-    session += 2 * tokens * (config.vocab + longest + (shards + 1 + vectors) * config.hidden)
+    session += 2 * tokens * (longest + (shards + 1) * config.hidden)
+    session += 2 * settings.head_tokens[-1] * (config.vocab + vectors * config.hidden)
     return DeviceMemory(weights + sum(steps) + sum(heads) + spill_fill, session)
 
 

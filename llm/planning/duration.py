@@ -80,7 +80,7 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
     observed = min(settings.calibration_tokens, 8192)
     reading = effort.batches * effort.length * (blocks + head) * _PASSES_TO_READ * speeds.element
     graphs = len(settings.step_tokens) * len(settings.context)
-    compiling = _COMPILING_A_WEIGHT * (graphs * blocks + len(settings.step_tokens) * head)
+    compiling = _COMPILING_A_WEIGHT * (graphs * blocks + len(settings.head_tokens) * head)
     compiling += _COMPILING_A_HEAD * graphs * config.layers * config.heads
     stages = {
         "write": run(effort.tokens, effort.length, speeds.exact)

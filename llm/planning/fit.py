@@ -1,6 +1,5 @@
 """Makes a build fit the NPU's memory: defaults give way, and the user's own choices are refused."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from llm.artifact.settings import Settings
@@ -14,7 +13,7 @@ from llm.planning.recipe import Recipe
 from llm.planning.settings import settle
 
 # The context lengths to fall back to, in order. The longest is kept as long as possible.
-_LEANER = ((1024, 4096), (4096,), (512, 1024, 2048), (1024, 2048), (512, 1024), (1024,), (512,))
+_LEANER = ((4096,), (1024, 2048), (512, 1024), (1024,), (512,))
 
 
 def fit(recipe: Recipe, config: ModelConfig, target: Target) -> tuple[Settings, Plan]:
@@ -23,26 +22,19 @@ def fit(recipe: Recipe, config: ModelConfig, target: Target) -> tuple[Settings, 
     if target.emulator or plan.device.fits:
         return replace(wanted, shards=len(plan.shards)), plan
     settings = wanted
-    for settings in _leaner(recipe, wanted):
+    for context in () if recipe.context else _LEANER:
+        if context[0] <= wanted.prefill or context[-1] > wanted.context[-1]:
+            continue
+        settings = replace(wanted, context=context)
         plan = make_plan(config, settings, target)
         if plan.device.fits:
-            verify = " and no verify step" if settings.verify != wanted.verify else ""
             console.say(
                 f"fit        the defaults need {size(first.device.qnn + first.device.session)} of "
                 f"the NPU's {size(PROCESS_LIMIT)}, so the build gets context "
-                f"{','.join(map(str, settings.context))}{verify}"
+                f"{','.join(map(str, context))}"
             )
             return replace(settings, shards=len(plan.shards)), plan
     raise too_large(plan.device, settings, target)
-
-
-def _leaner(recipe: Recipe, wanted: Settings) -> Iterator[Settings]:
-    contexts = [wanted.context]
-    if recipe.context is None:
-        contexts += [c for c in _LEANER if wanted.prefill < c[0] and c[-1] <= wanted.context[-1]]
-    for verify in [wanted.verify] if recipe.verify is not None else [wanted.verify, 0]:
-        for context in contexts:
-            yield replace(wanted, context=context, verify=verify)
 
 
 def too_large(memory: DeviceMemory, settings: Settings, target: Target) -> UserError:
@@ -60,7 +52,6 @@ def too_large(memory: DeviceMemory, settings: Settings, target: Target) -> UserE
         "--scheme 16a4w": settings.scheme != "16a4w",
         "fewer or shorter --context lengths": settings.context != _LEANER[-1],
         "--kv-bits 8": settings.kv_bits > 8,
-        "--verify 0": settings.verify > 0,
         "a SoC with HTP V73 or newer, which stores weights once": not target.shared_weights,
         "a smaller model": True,
     }

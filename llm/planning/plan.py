@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from llm.artifact.head_sizes import query_bytes, table_bytes
 from llm.artifact.settings import Settings, matrix_shapes
 from llm.base import console
 from llm.base.cache import listing
@@ -19,18 +20,19 @@ from llm.checkpoint.config import ModelConfig
 from llm.errors import UserError
 from llm.planning.device_memory import DeviceMemory, estimate
 from llm.planning.effort import plan_effort
-from llm.planning.head_sizes import query_bytes, table_bytes
 from llm.qnn.socs import Soc
 from llm.quant.scheme import EMBEDDING, HEAD
 
 _GRAPH_LIMIT = 2 * 2**30  # weights, inputs and outputs of one HTP graph
 SHARING_LIMIT = 64  # graphs that can share their weights; the compiler does not enforce it
 _HOST_BUDGET = 7.5 * 2**30
-_SHARD_BUDGET = 5.5 * 2**30  # fixed, so that a model has the same shards on every computer
+_SHARD_BUDGET = 6.25 * 2**30  # fixed, so that a model has the same shards on every computer
 _PYTHON = 0.9e9  # with torch, transformers and ExecuTorch
 _COMPILER = 0.3e9
-_COMPILER_PER_WEIGHT = 5.0  # bytes, and for each graph of a binary this many more:
-_COMPILER_PER_GRAPH = 2.5
+# Fitted to the compiler's peaks at 1 to 7 layers of Qwen3-1.7B's width, with a tenth to spare.
+_COMPILER_PER_WEIGHT = 3.5  # bytes, and for each graph of a binary this many more,
+_COMPILER_PER_GRAPH = 1.1
+_COMPILER_PER_BYTE = 2.5  # and this many for each byte of the graph's stored weights
 _COMPILER_PER_SCORE = 10.0  # of attention, in the prefill graphs
 _COMPILER_PER_HEAD = 10.0
 
@@ -60,8 +62,9 @@ class Plan:
     def show(self) -> None:
         copies = f", with {self.copies} copies of the weights" if self.copies > 1 else ""
         console.say(
-            f"plan       {len(self.shards)} shard(s), {self.block_bits:.2f} bits a weight in the "
-            f"blocks; estimates:\n"
+            f"plan       {len(self.shards)} shard(s), so {len(self.shards) + 1} calls to the NPU "
+            f"for each step with its head; {self.block_bits:.2f} bits a weight in the blocks; "
+            f"estimates:\n"
             f"           file {size(self.file_bytes)}{copies}; device memory "
             f"{size(self.device.qnn)}, and {size(self.device.session)} for each session; host "
             f"memory {size(self.host_bytes)}"
@@ -88,12 +91,11 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target) -> Plan:
             f"{SHARING_LIMIT} can share their weights",
             f"give --context at most {SHARING_LIMIT // kinds} lengths",
         )
-    copies, head_copies = (1, 1) if target.shared_weights else (graphs, kinds)
+    copies, head_copies = (1, 1) if target.shared_weights else (graphs, len(settings.head_tokens))
 
     def compiler_bytes(shards: int) -> float:
-        for_weights = (
-            weights / config.layers * (_COMPILER_PER_WEIGHT + graphs * _COMPILER_PER_GRAPH)
-        )
+        each_graph = weights * _COMPILER_PER_GRAPH + sum(layers) * _COMPILER_PER_BYTE
+        for_weights = (weights * _COMPILER_PER_WEIGHT + graphs * each_graph) / config.layers
         for_scores = config.heads * settings.prefill * sum(settings.context) * _COMPILER_PER_SCORE
         return _COMPILER + math.ceil(config.layers / shards) * (for_weights + for_scores)
 

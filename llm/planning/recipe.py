@@ -172,7 +172,7 @@ def _checked(key: str, value: Any, where: str) -> Any:
         require(sound, f"one or more lengths above 1, up to {_MAX_NUMBER:,}")
         return tuple(sorted(set(value)))
     elif key == "verify":
-        require(type(value) is int and (value == 0 or 2 <= value <= 16), "0, or from 2 to 16")
+        require(type(value) is int and (value == 0 or 2 <= value <= 32), "0, or from 2 to 32")
     elif key in ("prefill", "shards", "calibration_tokens"):
         require(
             type(value) is int and 0 < value <= _MAX_NUMBER,

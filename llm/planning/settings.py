@@ -15,10 +15,10 @@ from llm.quant.scheme import EMBEDDING, HEAD, SCHEMES, WEIGHT_FORMATS
 from llm.tuning.budget import Prices
 
 _LARGE = 450e6  # parameters, from which 4-bit weights are the default: "0.5B" models and up
-_CONTEXTS_SHARED = (512, 1024, 4096)
+_CONTEXTS_SHARED = (1024, 4096)
 _CONTEXT = 1024
 _PREFILL = 128
-_VERIFY = 8
+_VERIFY = 16
 
 
 def settle(recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool) -> Settings:
@@ -40,7 +40,8 @@ def settle(recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool) 
         )
     verify = recipe.verify
     if verify is None:
-        verify = _VERIFY if shared_weights and prefill > _VERIFY else 0
+        fitting = (size for size in (_VERIFY, 16, 8) if size < prefill)
+        verify = next(fitting, 0) if shared_weights else 0
     elif verify >= prefill:
         raise UserError(
             f"verify ({verify}) must be less than prefill ({prefill})",
@@ -54,6 +55,7 @@ def settle(recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool) 
         context=context,
         prefill=prefill,
         verify=verify,
+        verify_decodes=verify > 0,
         shards=recipe.shards or 0,
         calibration_tokens=recipe.calibration_tokens or (16384 if scheme == "16a4w" else 8192),
         mix_calibration=recipe.mix_calibration,

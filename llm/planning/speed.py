@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from llm.artifact.head_sizes import query_bytes
 from llm.artifact.manifest import Cost, Manifest
 from llm.artifact.settings import matrix_shapes
 from llm.base import console
-from llm.planning.head_sizes import query_bytes
 from llm.qnn.estimate import add_up
 from llm.quant.scheme import EMBEDDING, HEAD
 from llm.tuning.cycles import BYTES_A_CYCLE
@@ -17,7 +17,10 @@ _BANDWIDTH = (45e9, 55e9)  # implied by published decode rates of Snapdragon 8 E
 
 
 def step_costs(manifest: Manifest) -> list[Row]:
-    """Each summed over all that the step runs. Chunks of a prompt skip the head."""
+    """Each summed over all that the step runs. Chunks of a prompt skip the head.
+
+    A verify step that also decodes has a row for each use: with one token, and with all.
+    """
     settings, program = manifest.recipe, manifest.program
     shapes = matrix_shapes(manifest.model.config)
     sizes = {name: settings.format(name).size(*shape) for name, shape in shapes.items()}
@@ -25,9 +28,12 @@ def step_costs(manifest: Manifest) -> list[Row]:
     sizes[HEAD] += query_bytes(manifest.model.config, settings)
     slot = sum(cache.outer * cache.inner * cache.bytes for cache in program.cache)
     heads = {head.tokens: head for head in program.heads}
-    rows = []
+    uses = []
     for step in program.steps:
-        tokens = step.tokens
+        decodes = settings.verify_decodes and step.tokens == settings.verify
+        uses += [(step, 1)] * decodes + [(step, step.tokens)]
+    rows = []
+    for step, tokens in uses:
         kind = "decode" if tokens == 1 else "prefill" if tokens == settings.prefill else "verify"
         parts = [step] if kind == "prefill" else [step, heads[tokens]]
         row: Row = {"kind": kind, "tokens": tokens, "context": step.context}

@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from llm.artifact.head_sizes import query_bytes
 from llm.artifact.settings import Settings, matrix_shapes
 from llm.checkpoint.config import ModelConfig
 from llm.errors import UserError
 from llm.quant.scheme import HEAD, LINEARS, WEIGHT_FORMATS
-from llm.tuning.cycles import BYTES_A_CYCLE, block_cycles, cache_bytes
+from llm.tuning.cycles import BYTES_A_CYCLE, block_cycles, further_cycles
 
 Formats = dict[str, str]  # by layer
 
@@ -36,31 +37,32 @@ class Prices:
     """What a model's formats cost. The head and the cache stay as `settings` has them."""
 
     def __init__(self, config: ModelConfig, settings: Settings) -> None:
-        self._shapes, self._settings = matrix_shapes(config), settings
+        self._config, self._shapes, self._settings = config, matrix_shapes(config), settings
         self._blocks = [[f"layers.{i}.{name}" for name in LINEARS] for i in range(config.layers)]
         self._block_of = {name: block for block in self._blocks for name in block}
-        self._cache = cache_bytes(config, settings.kv_bits)
+        self._further = further_cycles(config, settings.step_tokens[0])
         self._weights = sum(math.prod(self._shapes[name]) for name in self._block_of)
 
     def of(self, formats: Formats) -> Budget:
         cycles, bits = zip(*(self._block(block, formats) for block in self._blocks), strict=True)
-        head = self._settings.format(HEAD).size(*self._shapes[HEAD]) / BYTES_A_CYCLE
-        return Budget(sum(cycles) + head, sum(bits))
+        head = self._settings.format(HEAD).size(*self._shapes[HEAD])
+        head += query_bytes(self._config, self._settings)
+        return Budget(sum(cycles) + self._further + head / BYTES_A_CYCLE, sum(bits))
 
     def _block(self, names: list[str], formats: Formats) -> tuple[float, float]:
         own = [(WEIGHT_FORMATS[formats[name]], self._shapes[name]) for name in names]
         size = sum(format.size(*shape) for format, shape in own)
-        weights = sum(math.prod(shape) for _, shape in own)
-        expanded = sum(math.prod(shape) for format, shape in own if format.block)
-        return block_cycles(weights, expanded, size + self._cache), 8 * size / self._weights
+        return block_cycles(self._config, self._settings.kv_bits, own), 8 * size / self._weights
 
     def narrowest(self, layers: Collection[str]) -> Formats:
         return self._settings.weights | dict.fromkeys(layers, "int4")
 
     def usual_budget(self) -> Budget:
-        """Layers whose format a recipe names come on top of it."""
+        """Layers whose format a recipe names come on top of it. It is a share of one token's
+        cycles, so that builds with and without a verify step get the same formats."""
         least = self.of(self.narrowest(self._settings.open_layers))
-        return Budget(self._settings.cycle_budget * least.cycles, max(_BITS, least.bits))
+        spare = (self._settings.cycle_budget - 1) * (least.cycles - self._further)
+        return Budget(least.cycles + spare, max(_BITS, least.bits))
 
     def require_room(self, budget: Budget) -> None:
         least = self.of(self.narrowest(self._block_of))

@@ -2,28 +2,42 @@
 
 HTP streams a block's weights and cache from memory while it computes, so a block takes about the
 longer of the two times. Narrow models wait for the computing, and get some `int8` layers for free.
-Wide ones wait for memory, which hides the vector unit's expansion of some LPBQ layers. The
-constants are fitted to the compiler's estimates for SA8255, at widths from 576 to 2,048.
+Wide ones wait for memory, which hides the vector unit's expansion of some LPBQ layers. Memory hides
+none of the attention of a verify step's further tokens. The constants are fitted to the compiler's
+estimates for SA8255, at widths from 576 to 2,048 and steps of 1, 16 and 32 tokens.
 """
 
 import math
+from collections.abc import Iterable
 
 from llm.checkpoint.config import ModelConfig
+from llm.quant.scheme import WeightFormat
 
 CONTEXT = 1024
 BYTES_A_CYCLE = 29  # what SA8255's estimate gives a graph that only streams weights
-_BLOCK = 70e3  # cycles of computing for each block,
-_WEIGHT = 13.7e-3  # for each of its weights,
-_EXPANSION = 9e-3  # and further for each weight in LPBQ
+_BLOCK = 45e3  # cycles of computing for each block,
+_KV_HEAD = 15.6e3  # for each of its KV heads,
+_WEIGHT = 8.2e-3  # for each of its weights,
+_EXPANSION = 9.2e-3  # further for each weight in LPBQ,
+_MULTIPLIER = 29e-3  # and for each of LPBQ's multipliers
 _SHARPNESS = 12  # of the knee between the two times
+_QUERY = 166  # cycles for each head of each further token
 
 
-def block_cycles(weights: int, expanded: int, streamed: float) -> float:
-    """For a block of that many `weights`, `expanded` of them in LPBQ, and `streamed` bytes."""
-    times = _BLOCK + _WEIGHT * weights + _EXPANSION * expanded, streamed / BYTES_A_CYCLE
+def block_cycles(
+    config: ModelConfig, kv_bits: int, layers: Iterable[tuple[WeightFormat, tuple[int, ...]]]
+) -> float:
+    """For one token in a block whose linear layers have these formats and shapes."""
+    computing = _BLOCK + _KV_HEAD * config.kv_heads
+    streamed = 2 * config.kv_heads * config.head_dim * CONTEXT * kv_bits / 8
+    for format, shape in layers:
+        expansion = _EXPANSION + _MULTIPLIER / format.block if format.block else 0
+        computing += math.prod(shape) * (_WEIGHT + expansion)
+        streamed += format.size(*shape)
+    times = computing, streamed / BYTES_A_CYCLE
     return math.pow(sum(time**_SHARPNESS for time in times), 1 / _SHARPNESS)
 
 
-def cache_bytes(config: ModelConfig, kv_bits: int) -> float:
-    """Of one block."""
-    return 2 * config.kv_heads * config.head_dim * CONTEXT * kv_bits / 8
+def further_cycles(config: ModelConfig, tokens: int) -> float:
+    """What a whole step of that many tokens takes beyond a step of one."""
+    return _QUERY * (tokens - 1) * config.heads * config.layers
