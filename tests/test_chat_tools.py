@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from test_chat import CONTROLS, PROMPT, THINKING, chat_tokenizer, turns
+from test_chat import CONTROLS, PROMPT, THINKING, chat_tokenizer, template_ids, turns
 from text_support import REAL_TOKENIZERS, Driver, mixed_text, real_tokenizer
 
 from llm.text.chat import chat_traits
@@ -140,12 +140,17 @@ def test_ids_are_those_of_the_template(name, tmp_path):
     assert [i for i in typed if i in controls] == [i for i in harmless if i in controls]
 
 
-def test_a_call_may_lack_content(tmp_path):
-    """transformers drops a null, and this template then fails. The runner tries "" instead."""
-    driver = Driver(tool_tokenizer("gpt2", TAGGED), tmp_path)
-    chats = [conversation("u", "a") + tool_turns("find", {}, c, ["b"]) for c in (None, "")]
-    null, empty = driver.chats([Chat(messages, FIND) for messages in chats])
-    assert null == empty and isinstance(null, list)
+def test_a_template_that_insists_on_tools_gets_an_empty_list(tmp_path):
+    tokenizer = tool_tokenizer("gpt2", "{{ tools | length }}" + TAGGED)
+    messages = conversation("u", "a")
+    (ids,) = Driver(tokenizer, tmp_path).chat([messages])
+    assert ids == template_ids(tokenizer, messages, tools=[])
+
+
+def test_a_template_for_tools_is_read_where_transformers_saves_it(tmp_path):
+    templates = TEMPLATES["named"][1]
+    tool_tokenizer("gpt2", templates).save_pretrained(tmp_path)
+    assert real_tokenizer(str(tmp_path))[0].chat_template == templates
 
 
 def test_tokens_that_mark_a_tools_turn_stay_text(tmp_path):
@@ -197,10 +202,7 @@ def test_real_templates(source, tmp_path):
     tokenizer.bos_token, tokenizer.eos_token = exported.bos_token, exported.eos_token
     templates = {"own": exported.chat_template}
     templates |= {p.name: p.read_text() for p in sorted(Path(folder).iterdir())} if folder else {}
-    for name, template in templates.items():
-        # A template that needs tools is one of a pair, as in Hermes.
-        named = {"default": exported.chat_template, "tool_use": template}
-        tokenizer.chat_template = named if "tool_use" in name else template
+    for name, tokenizer.chat_template in templates.items():
         driver = Driver(tokenizer, tmp_path)
         calls, driver.format["tools"] = driver.format["tools"], HERMES  # even if it is refused
         plain = assert_same_ids(tokenizer, driver, random_chats(200, tools=False))

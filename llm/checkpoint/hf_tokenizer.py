@@ -13,7 +13,7 @@ from llm.base.console import warn
 from llm.checkpoint import vocabularies
 from llm.checkpoint.config import ModelConfig
 from llm.checkpoint.config_file import ConfigFile
-from llm.checkpoint.store import AGAIN, Store
+from llm.checkpoint.store import AGAIN, TOOL_TEMPLATE, Store
 from llm.errors import UserError
 
 if TYPE_CHECKING:
@@ -188,6 +188,8 @@ def _without_spare_padding(backend: Tokenizer, pad: str | None, vocab: int) -> T
 
 def _template(store: Store, settings: ConfigFile) -> str | dict[str, str] | None:
     """Several templates come by name."""
+    if {_TEMPLATE, TOOL_TEMPLATE} <= store.names:
+        return {"default": store.text(_TEMPLATE), "tool_use": store.text(TOOL_TEMPLATE)}
     if _TEMPLATE in store.names:
         return store.text(_TEMPLATE)
     found = settings.get("chat_template")

@@ -8,7 +8,7 @@ from llm.checkpoint.generation import GENERATION, eos_ids, read_sampling
 from llm.checkpoint.hf_config import parse_config
 from llm.checkpoint.hf_tokenizer import TOKENIZER_FILES, load_tokenizer
 from llm.checkpoint.leftovers import model_tensors
-from llm.checkpoint.store import AGAIN, LocalStore, Store
+from llm.checkpoint.store import AGAIN, TOOL_TEMPLATE, LocalStore, Store
 from llm.checkpoint.tensors import Stored
 from llm.errors import UserError
 
@@ -72,7 +72,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         return files
 
     def _find_weights(self) -> dict[str, Stored]:
-        for name in self._store.names.intersection([*TOKENIZER_FILES, GENERATION]):
+        for name in self._store.names.intersection([*TOKENIZER_FILES, TOOL_TEMPLATE, GENERATION]):
             self._store.path(name)  # so that a fetched model is whole without the network
         found: dict[str, Stored] = {}
         for file in self._weight_files():

@@ -13,6 +13,7 @@ from llm.checkpoint.config_file import ConfigFile
 from llm.errors import UserError
 
 AGAIN = "download or copy the checkpoint again"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # the one name with a subfolder
 _HUB_SOURCE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[^/]*)*)/?")
 _LFS_POINTER = b"version https://git-lfs.github.com/"
 
@@ -69,6 +70,8 @@ class LocalStore(Store):
     def __init__(self, folder: Path) -> None:
         self.location = str(folder)
         self.names = frozenset(path.name for path in folder.iterdir() if path.is_file())
+        if (folder / TOOL_TEMPLATE).is_file():
+            self.names |= {TOOL_TEMPLATE}
 
     def _locate(self, name: str) -> Path:
         return Path(self.location, name)
@@ -91,6 +94,8 @@ class HubStore(Store):
         self._folder = target.parent if self.file else target
         self.location = str(repo / self._folder)
         self.names = frozenset(path.name for path in self._sizes if path.parent == self._folder)
+        if self._folder / TOOL_TEMPLATE in self._sizes:
+            self.names |= {TOOL_TEMPLATE}
         if not self.names:
             raise self._refusal or UserError(
                 f"the repository {repo} has no file or folder '{inside}'", "check the spelling"

@@ -14,6 +14,7 @@ from llm.pipeline.model import Model
 from llm.pipeline.simulation import Simulation
 from llm.quality.htp import Htp
 from llm.quality.reference import Reference
+from llm.text.chat_template import Chat, Template, conversation
 
 # The first asks for a short answer, to see whether the model stops.
 _QUESTIONS = (
@@ -37,14 +38,9 @@ def make_prompts(model: Model, chat: bool, texts: Sequence[str], tokens: int) ->
     tokenizer, context = model.checkpoint.tokenizer(), max(model.settings.context)
     prompts = []
     for text in texts or (_QUESTIONS if chat else _OPENINGS):
-        rendered: Any = text
+        rendered = text
         if chat:
-            rendered = tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}],
-                add_generation_prompt=True,
-                enable_thinking=False,
-                tokenize=False,
-            )
+            rendered = Template(tokenizer).render(Chat(conversation("u", [text]), thinking=False))
         ids = without_prefix(tokenizer.encode(rendered, add_special_tokens=False), model.prefix_id)
         room = context - 1 - len(ids)
         if ids and room > 0:

@@ -48,10 +48,16 @@ class Template:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.now = datetime.now().replace(microsecond=0)
+        self._preamble = ""
+        # Some templates loop over `tools` without asking whether there are any.
+        if not self.try_render(Chat(conversation("u", ["Hello"]))):
+            self._preamble = "{% set tools = tools or [] %}\n"
 
     def source(self, tools: bool = False) -> str:
         try:
-            return str(self.tokenizer.get_chat_template(tools=[] if tools else None))
+            return self._preamble + str(
+                self.tokenizer.get_chat_template(tools=[] if tools else None)
+            )
         except ValueError:
             raise RefusedError("there are several templates, and none is named default") from None
 

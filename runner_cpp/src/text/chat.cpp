@@ -15,7 +15,7 @@ using jinja::Value;
 
 // As transformers hands a message to the template: without nulls, and with its reasoning under a
 // second name. Only the role is not quoted, since templates build control tokens from it.
-Value message_value(const Json& message, bool needs_content) {
+Value message_value(const Json& message) {
   jinja::Values pairs;
   const auto set = [&](std::string_view key, const Json& value) {
     jinja::set_key(pairs, Text(key, /*quoted=*/true), Value::of_json(value, key != "role"));
@@ -24,7 +24,6 @@ Value message_value(const Json& message, bool needs_content) {
   for (const Json& field : message.members()) {
     if (!field.is_null()) set(field.key(), field);
   }
-  if (needs_content && !message.find("content")) set("content", "");
   return {Type::kDict, std::move(pairs)};
 }
 
@@ -41,26 +40,11 @@ class ChatTemplate {
   }
 
   ChatText write(const Json& messages, const Json& tools, const ChatOptions& options) const {
-    try {
-      return write(messages, tools, options, /*needs_content=*/false);
-    } catch (const Error& error) {
-      // OpenAI's clients send tool calls without content, on which some templates fail.
-      for (const Json& message : messages.array()) {
-        if (!message.find("content")) return write(messages, tools, options, true);
-      }
-      throw;
-    }
-  }
-
- private:
-  ChatText write(const Json& messages, const Json& tools, const ChatOptions& options,
-                 bool needs_content) const {
     const jinja::Rendering rendering(printable_);
     jinja::Variables variables;
     for (const Json& token : tokens_) variables[token.key()] = Value::of_json(token, false);
     jinja::Values list;
-    for (const Json& message : messages.array())
-      list.push_back(message_value(message, needs_content));
+    for (const Json& message : messages.array()) list.push_back(message_value(message));
     variables["messages"] = Value(Type::kList, std::move(list));
     variables["tools"] = Value::of_json(tools, /*quoted=*/true);
     variables["documents"] = Value(Type::kNone);
@@ -80,6 +64,7 @@ class ChatTemplate {
     return out;
   }
 
+ private:
   jinja::Node standard_;
   std::optional<jinja::Node> for_tools_;
   std::vector<Json> tokens_;
