@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from schema_support import CASES, HERMES, Driver, Weather
+from schema_support import CASES, HERMES, STRING, Driver, Weather, array, closed
 from text_support import real_tokenizer
 
 
@@ -22,6 +22,11 @@ def workloads():
             for document in documents
         ]
         yield f"the tests' documents, {name}", replies
+    names = [f"name number {n}" for n in range(5000)]
+    yield "an enum of 5,000", [({"schema": array({"enum": names})}, json.dumps(names[::250]))]
+    fields = dict.fromkeys(names[:1000], STRING)
+    text = json.dumps(dict.fromkeys(names[:1000:10], "The quick brown fox jumps over the dog."))
+    yield "1,000 properties", [({"schema": closed(fields, **fields)}, text)]
     tools = {f"tool_{n}": Weather.model_json_schema() for n in range(127)}
     tools["get_weather"] = Weather.model_json_schema()
     call = {"name": "get_weather", "arguments": {"city": "San Francisco", "unit": "celsius"}}

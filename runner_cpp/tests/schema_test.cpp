@@ -115,7 +115,7 @@ TEST(fuzz_schemas) {
       f.rules.tool_choice = ReplyRules::ToolChoice(random() % 3);
     }
     try {
-      f.start(schema);
+      tools&& random() % 2 ? f.constraint.start(f.rules) : f.start(schema);
     } catch (const Error& error) {
       CHECK(error.code() == Code::kInvalidArgument);
       ++refused;
@@ -187,7 +187,7 @@ TEST(a_repeated_schema_and_its_masks_allocate_little) {
   for (int i = 1; i < 200; ++i) schema += cat(",", i);
   f.start(schema + "]}}");
   CHECK(allocations_of([&] { f.constraint.start(f.rules); }) < 50);
-  const std::string text = "[" + repeated("17, ", 50) + "199]";
+  const std::string text = "[" + repeated("17, ", 300) + "199]";
   CHECK(allocations_of([&] { CHECK(f.feed(text) == text.size()); }) < 4);
 }
 

@@ -39,7 +39,7 @@ JsonMatcher::JsonMatcher(const Schema& schema)
       fitted_(schema.size()) {}
 
 void JsonMatcher::start(State& s, Node root) {
-  put(options_, s.options_end, {nullptr, root, 0});
+  put(options_, s.options_end, {nullptr, root, 0, 0});
   s.level = {{s.options_end - 1, s.options_end}};
   s.phase = kBeforeValue;
 }
@@ -59,9 +59,7 @@ bool JsonMatcher::step(State& s, uint8_t byte) {
     case kBeforeValue:
       return begin_value(s, byte);
     case kBeforeKey:
-      s.phase = kKey;
-      s.text.begin = s.text.end;
-      return byte == '"' && (s.room > 0 || !s.words.empty());
+      return byte == '"' && begin_key(s);
     case kAfterKey:
       s.phase = kBeforeValue;
       return byte == ':';
@@ -72,12 +70,6 @@ bool JsonMatcher::step(State& s, uint8_t byte) {
 
 bool JsonMatcher::complete(State s) {
   return s.depth() == 0 && (s.phase == kAfterValue || (s.phase == kBare && end_scalar(s)));
-}
-
-void JsonMatcher::compact(State& s) {
-  s.words_end = 0;
-  for (uint32_t i = s.words.begin; i < s.words.end; ++i) words_[s.words_end++] = words_[i];
-  s.words = {0, s.words_end};
 }
 
 // Visits the shapes that the value at hand may have. Those with no value, or none within the
@@ -103,6 +95,14 @@ bool JsonMatcher::filter(State& s, Keep keep) {
   }
   s.level.options = {begin, s.options_end};
   return !s.level.options.empty();
+}
+
+void JsonMatcher::compact(State& s) {
+  s.words_end = 0;
+  for (uint32_t i = s.words.begin; i < s.words.end; ++i) words_[s.words_end++] = words_[i];
+  s.words = {0, s.words_end};
+  s.options_end = s.depth() > 0 ? levels_[s.level.parent].options.end : 0;
+  filter(s, [](const Option&) { return true; });
 }
 
 bool JsonMatcher::begin_value(State& s, uint8_t byte) {
@@ -135,27 +135,31 @@ bool JsonMatcher::open(State& s, Shape::Kind kind) {
   const uint32_t begin = s.options_end;
   for_each_shape(s, [&](const Shape& shape) {
     if (shape.kind != kind) return;
-    uint32_t required = 0;
-    for (const Shape::Property& property : shape.properties) required += property.required;
-    put(options_, s.options_end, {&shape, shape.item(0), required});
+    Option option{&shape, shape.item(0), 0, 0};
+    for (const Shape::Property& property : shape.properties) {
+      option.missing += property.required;
+      option.unused += s.depth() + 1 + schema_.depth(property.value) <= kMaxDepth;
+    }
+    put(options_, s.options_end, option);
   });
   if (begin == s.options_end) return false;
   put(levels_, s.levels_end, s.level);
   s.level = {{begin, s.options_end}, 0, 0, s.levels_end - 1, uint8_t(s.depth() + 1),
              kind == Shape::kObject};
-  if (s.level.is_object) list_keys(s);  // with none, it can still close
+  if (s.level.is_object) s.phase = kBeforeKey;
   return true;
 }
 
 bool JsonMatcher::next_member(State& s) {
-  if (s.level.is_object) return list_keys(s);
-  s.phase = kBeforeValue;
-  return filter(
-      s, [&](Option& option) { return fits(s, option.child = option.shape->item(s.level.count)); });
+  s.phase = s.level.is_object ? kBeforeKey : kBeforeValue;
+  return filter(s, [&](Option& option) {
+    option.child = option.shape->item(s.level.count);  // for an object, that of unlisted keys
+    return option.unused > 0 || fits(s, option.child);
+  });
 }
 
 // Lists the keys that may come next, and returns whether any may.
-bool JsonMatcher::list_keys(State& s) {
+bool JsonMatcher::begin_key(State& s) {
   const uint32_t begin = s.words_end;
   s.room = 0;
   for (uint32_t i = s.level.options.begin; i < s.level.options.end; ++i) {
@@ -180,7 +184,8 @@ bool JsonMatcher::list_keys(State& s) {
         std::partition_point(from, last, [&](const Word* word) { return *word == used; });
     if (from != to) s.words.end = std::copy(to, last, from) - words_.begin();
   }
-  s.phase = kBeforeKey;
+  s.text.begin = s.text.end;
+  s.phase = kKey;
   return s.room > 0 || !s.words.empty();
 }
 
@@ -234,6 +239,7 @@ bool JsonMatcher::end_key(State& s) {
     const Shape::Property* property = shape.find(name);
     option.child = property ? property->value : shape.rest;
     option.missing -= property && property->required;
+    option.unused -= property != nullptr;
     return fits(s, option.child) && (!first || shape.text.empty() || shape.text == name);
   });
 }

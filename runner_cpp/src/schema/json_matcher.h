@@ -69,7 +69,7 @@ class JsonMatcher {
   // After false, the state is of no use.
   bool step(State& state, uint8_t byte);
   bool complete(State state);
-  // Frees the lists of words that a state has left behind, which spoils all other states.
+  // Frees the words and options that a state has left behind, which spoils all other states.
   void compact(State& state);
 
  private:
@@ -77,7 +77,8 @@ class JsonMatcher {
   struct Option {
     const Shape* shape;
     Node child;        // what the value at hand must be
-    uint32_t missing;  // required properties
+    uint32_t missing;  // required properties that have not come
+    uint32_t unused;   // the same of all that can come
   };
   struct Key {
     Span text;
@@ -88,7 +89,7 @@ class JsonMatcher {
   bool begin_scalar(State& s, Phase phase);
   bool open(State& s, Shape::Kind kind);
   bool next_member(State& s);
-  bool list_keys(State& s);
+  bool begin_key(State& s);
   bool close(State& s);
   bool string_byte(State& s, uint8_t byte);
   bool bare_byte(State& s, uint8_t byte);

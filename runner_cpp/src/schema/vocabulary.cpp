@@ -21,10 +21,24 @@ std::optional<size_t> characters(std::string_view bytes) {
   return count;
 }
 
+// Comparing the first 8 bytes as a number is much faster, and mostly decides.
+void sort_by_bytes(std::vector<TokenTrie::Token>& tokens) {
+  std::vector<std::pair<uint64_t, TokenTrie::Token>> keyed;
+  keyed.reserve(tokens.size());
+  for (const TokenTrie::Token& token : tokens) {
+    uint64_t key = 0;
+    for (size_t i = 0; i < 8; ++i)
+      key = key << 8 | (i < token.first.size() ? uint8_t(token.first[i]) : 0);
+    keyed.emplace_back(key, token);
+  }
+  std::sort(keyed.begin(), keyed.end());
+  for (size_t i = 0; i < tokens.size(); ++i) tokens[i] = keyed[i].second;
+}
+
 }  // namespace
 
 TokenTrie::TokenTrie(std::vector<Token> tokens) {
-  std::sort(tokens.begin(), tokens.end());
+  sort_by_bytes(tokens);
   std::vector<uint32_t> path;  // the nodes of the previous token
   const auto cut_path = [&](size_t size) {
     for (; path.size() > size; path.pop_back()) nodes_[path.back()].end = nodes_.size();
