@@ -25,6 +25,7 @@ from llm.quant.hadamard import rotate
 from llm.quant.ranges import masked
 from llm.quant.rounding import prefixed, round_matrix
 from llm.quant.scheme import WEIGHT_FORMATS
+from llm.quant.simulate import truncate_softmax
 from llm.quant.sums import linear_truncation, truncate_product
 from llm.quant.weights import dequantize
 
@@ -78,7 +79,7 @@ class Case:
         # The error allowed: what noise of one step in each input does, and some of the output's.
         self.slack += rms(result(shaken=1) - exact) + 3 * self.output.scale
         self.expected = self.output.simulate(self.truncate(exact))
-        b = Builder(self.name, exact, self.output)
+        b = Builder(self.name, exact, self.output, self.soc.half_scales)
         y = b.convert(RULES[op](b, *args), self.output)
         self.trial = Trial(cut(self.name, b.ops, {y: "y"}), self.inputs)
 
@@ -135,9 +136,10 @@ def call_linear(c, x, weight, bias, name, round_sums, **output):
     stored |= {} if bias is None else {"bias": bias}
     save_file(prefixed("w", stored), file)
     c.notes += [name, *stored, f"{round_sums=}"]
-    c.truncate = linear_truncation(stored, x.encoding, round_sums)
+    methods = round_sums, c.soc.half_scales
+    c.truncate = lambda y: linear_truncation(stored, x.encoding, c.output, *methods)(y)
     place = f"{c.name}.w", file, digest(file), "w", format.bits, range(len(weight))
-    filter = Filter(*place, round_sums, half_scales=c.soc.half_scales)
+    filter = Filter(*place, round_sums)
 
     def product(x, *_):
         return functional.linear(x, torch.block_diag(*weight.chunk(groups)), bias)
@@ -170,7 +172,13 @@ def masked_softmax(c):
     def function(x, _):
         return marks.masked_softmax(x, c.real[mask])
 
+    c.truncate = truncate_softmax
     c.call("masked_softmax", function, scores, mask, encoding=UNIT)
+
+
+def softmax(c):
+    c.truncate = truncate_softmax
+    c.call("softmax", torch.softmax, c.tensor(), -1, encoding=UNIT)
 
 
 def matmul(c):
@@ -217,12 +225,11 @@ def cat(c):
 
 MAKERS = {
     **{f.__name__: f for f in (linear, grouped, rms_norm, masked_softmax, matmul, convert)},
-    **{f.__name__: f for f in (silu, gelu, clamp, cat)},
+    **{f.__name__: f for f in (softmax, silu, gelu, clamp, cat)},
     **{op: binary(op, getattr(torch, op)) for op in ("add", "sub", "mul", "maximum", "minimum")},
     **{op: unary(op, getattr(torch, op)) for op in ("neg", "abs", "square", "relu")},
     "sigmoid": unary("sigmoid", torch.sigmoid, encoding=UNIT),
     "tanh": unary("tanh", torch.tanh, encoding=SIGNED_UNIT),
-    "softmax": unary("softmax", torch.softmax, -1, encoding=UNIT),
     "div": unary("div", torch.div, 0.03),
     "mean": unary("mean", torch.mean, -1, True),
     "reshape": move("reshape", torch.reshape, (1, 1, -1, 8)),
@@ -232,17 +239,22 @@ MAKERS = {
 }
 
 
+def draw(op, number, seed, soc, folder):
+    rng = random.Random(f"{seed} {op} {number}")
+    torch.manual_seed(rng.getrandbits(32))
+    case = Case(f"{op}{number}", rng, folder, soc)
+    MAKERS[op](case)
+    return case
+
+
 def sweep(rounds, seed, soc="SM8650", ops=()):
     """The cases of each op, after they have run. One that gives HTP no work is left out."""
     cases = {op: [] for op in ops or MAKERS}
     with tempfile.TemporaryDirectory() as folder:
         for op, own in cases.items():
             for i in range(rounds):
-                rng = random.Random(f"{seed} {op} {i}")
-                torch.manual_seed(rng.getrandbits(32))
-                case = Case(f"{op}{i}", rng, Path(folder), soc)
                 try:
-                    MAKERS[op](case)
+                    case = draw(op, i, seed, soc, Path(folder))
                 except Declined:
                     continue
                 own += [case] if case.trial.segments else []

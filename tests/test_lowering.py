@@ -19,13 +19,15 @@ import llm
 from llm.artifact.manifest import read_manifest
 from llm.errors import UserError
 from llm.export import export
+from llm.pipeline.lower import lower_step
 from llm.pipeline.sweep import Parts
 from llm.pipeline.trial import run_trials
 from llm.qnn import rules
 from llm.qnn.builder import RULES
 from llm.qnn.socs import find_soc
 from llm.quality.lowering import check_lowering, extreme_layers
-from llm.quant.encoding import Encoding
+from llm.quant.encoding import UNIT, Encoding
+from llm.quant.simulate import truncate_softmax
 
 OPTIONS = {"emulator": True, "context": 128, "prefill": 32, "calibration_tokens": 2048}
 
@@ -49,6 +51,49 @@ def test_every_rule_follows_the_simulation_over_extreme_encodings():
     assert not [str(case) for own in cases.values() for case in own if not case.error() < 1]
 
 
+@pytest.mark.parametrize("soc", ["SM8350", "SM8450", "SM8650"])
+def test_the_hardest_cases_of_a_longer_sweep_follow_the_simulation(soc, tmp_path):
+    hard = [  # op, number, seed
+        ("silu", 0, 1),  # its input's conversion overflows in one stage
+        ("matmul", 6, 1),  # 11 bits cannot hold the factors of these two
+        ("matmul", 8, 1),
+        ("linear", 2, 1),  # its bias has an op of its own
+        ("linear", 0, 2),  # pruned channels, with an 8-bit input
+        ("gelu", 7, 2),  # the output's range does not hold ReLU's result
+        ("softmax", 4, 2),  # a fine step
+        ("masked_softmax", 5, 3),  # a mask 50 times as deep as it needs
+    ]
+    cases = [op_sweep.draw(*case, soc, tmp_path) for case in hard]
+    run_trials("hard", find_soc(soc), [case.trial for case in cases])
+    assert not [str(case) for case in cases if not case.error() < 1]
+
+
+def test_what_softmax_takes_from_faint_positions_is_simulated(tmp_path):
+    torch.manual_seed(0)
+    case, scores = op_sweep.Case("case", random.Random(0), tmp_path), torch.randn(1, 8, 4, 1024)
+    scores[..., 0] = 9  # a sink
+    case.truncate = truncate_softmax
+    x = case.given(scores, Encoding.covering(-30, 30, 16))
+    case.call("softmax", torch.softmax, x, -1, encoding=UNIT)
+    run_trials("sink", find_soc("SM8650"), [case.trial])
+    result = case.trial.buffers["y"]
+    assert op_sweep.rms(result - case.expected) < 0.5 * UNIT.scale
+    assert op_sweep.rms(result - case.exact) > 10 * UNIT.scale
+
+
+def test_a_conversion_to_far_finer_steps_keeps_its_values(tmp_path):
+    cases = []
+    for bits, factor in (16, 4300), (16, 10000), (8, 0.45), (8, 1.2), (8, 20):
+        case = op_sweep.Case(f"case{len(cases)}", random.Random(0), tmp_path)
+        x = case.given(torch.arange(-100.0, 4).reshape(1, 1, 1, -1), Encoding(16, 1.0, 65531))
+        case.call("cached", torch.clone, x, encoding=Encoding(bits, 1 / factor, 2**bits // 2))
+        cases.append(case)
+    run_trials("finer", find_soc("SM8650"), [case.trial for case in cases])
+    for case in cases:
+        error = case.trial.buffers["y"] - case.expected
+        assert error.abs().max() < max(0.01, 1.5 * case.output.scale), str(case)
+
+
 @pytest.mark.parametrize("soc", ["SA8295", "SM8450"])
 def test_older_htps_give_a_linear_layer_no_offset(soc, tmp_path):
     torch.manual_seed(0)
@@ -61,17 +106,19 @@ def test_older_htps_give_a_linear_layer_no_offset(soc, tmp_path):
     assert steps.mean(2).abs().max() < 2  # with the layer's own scales, 20
 
 
-def test_the_truncation_of_sums_is_simulated_exactly_and_can_be_made_a_rounding(tmp_path):
+@pytest.mark.parametrize("soc", ["SM8450", "SM8650"])
+def test_the_truncation_of_sums_is_simulated_exactly_and_can_be_made_a_rounding(soc, tmp_path):
     """With an output far finer than the input, it is the only error."""
     torch.manual_seed(0)
     cases, output = {}, Encoding.covering(-150, 150, 16)
-    for key in itertools.product(["int16", "int8", "int4", "lpbq32"], [False, True], [False, True]):
+    formats = ["int16"] * find_soc(soc).wide_matmul + ["int8", "int4", "lpbq32"]
+    for key in itertools.product(formats, [False, True], [False, True]):
         format, biased, rounded = key
-        case = cases[key] = op_sweep.Case(f"case{len(cases)}", random.Random(0), tmp_path)
+        case = cases[key] = op_sweep.Case(f"case{len(cases)}", random.Random(0), tmp_path, soc)
         x = case.given(torch.randn(1, 8, 4, 64), Encoding(16, 0.05, 30011))
         bias = torch.rand(64) if biased else None
         op_sweep.call_linear(case, x, torch.randn(64, 64), bias, format, rounded, encoding=output)
-    run_trials("truncation", find_soc("SM8650"), [case.trial for case in cases.values()])
+    run_trials("truncation", find_soc(soc), [case.trial for case in cases.values()])
     for (_, _, rounded), case in cases.items():
         result = case.trial.buffers["y"]
         assert (result - case.expected).abs().quantile(0.98) < 1.5 * output.scale
@@ -120,7 +167,14 @@ def test_a_wrong_rule_in_one_kind_of_step_fails_a_device_build(tiny_model, tmp_p
 @pytest.mark.parametrize("soc", ["SM8350", "SM8450", "SM8750", "SM8850"])
 def test_each_generation_of_htp_computes_every_kind_of_step(tiny_model, soc):
     simulation = simulation_of(tiny_model(), scheme="16a8w", kv_bits=8, prefill=32, verify=4)
+    simulation = replace(simulation, half_scales=find_soc(soc).half_scales)
     assert check_lowering(simulation, find_soc(soc), IDS) > 35
+
+    def ops(name):
+        (segment,) = lower_step(simulation, [range(1)], 32, 128, find_soc(name)).segments
+        return [op.type for op in segment.ops]
+
+    assert ops(soc) == ops("SM8650")  # calibration leaves no MatMul in need of a conversion
 
 
 @pytest.mark.parametrize("verify", [16, 32])

@@ -42,7 +42,8 @@ def reopen(
                 f"the block '{model.settings.block}' is not the one that the file was made with",
                 f"export again, or use qnn-llm {manifest.origin.kit_version} and its plugins",
             )
-    return Simulation(_weights(model, manifest.origin), encodings)
+    soc = find_soc(manifest.target.soc)
+    return Simulation(_weights(model, manifest.origin), encodings, soc.half_scales)
 
 
 def build_twin(simulation: Simulation, manifest: Manifest, positions: int, path: Path) -> Manifest:

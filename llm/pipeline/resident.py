@@ -57,7 +57,7 @@ class Resident:
         self._table = load(quantized.entries.embedding)
         self._query_visit = simulator(encodings.head)
         # The head comes first, since it passes through memory as one large float32 matrix.
-        rounding_of = functools.partial(rounding, encodings.head, None, False)
+        rounding_of = functools.partial(rounding, encodings.head, None, False, False)
         self.head = Part(model.graphs.head, load(quantized.entries.head), [HEAD], rounding_of)
         matrices = [name.removesuffix(".weight") for name in model.config.layer_shapes()]
         self.blocks = []
@@ -65,7 +65,9 @@ class Resident:
             graph = model.graphs.block(layer, "stacked")  # it has far fewer ops
             own = rearranged(graph, encodings.blocks[layer])
             stored = load(quantized.entries.blocks[layer])
-            rounding_of = functools.partial(rounding, own, stored, round_sums)
+            rounding_of = functools.partial(
+                rounding, own, stored, round_sums, simulation.half_scales
+            )
             self.blocks.append(Part(graph, stored, matrices, rounding_of))
 
     def embed(self, ids: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from llm.quant.simulate import simulator
 class Simulation:
     quantized: Quantized
     encodings: Parts[Encodings]
+    half_scales: bool = False  # see `Soc.half_scales`
 
     def cache_encodings(self, layer: int) -> list[Encoding]:
         return [self.encodings.blocks[layer][name] for name in ("k_cache", "v_cache")]
@@ -31,7 +32,8 @@ class Simulation:
 
     def simulator(self, layer: int) -> Visit:
         stored, model = load(self.quantized.entries.blocks[layer]), self.quantized.model
-        return simulator(self.encodings.blocks[layer], stored, model.settings.methods.round_sums)
+        round_sums = model.settings.methods.round_sums
+        return simulator(self.encodings.blocks[layer], stored, round_sums, self.half_scales)
 
     def start(self) -> list[KeysValues]:
         """A cache that holds the prefix."""

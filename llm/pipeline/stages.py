@@ -1,6 +1,7 @@
 """An export from end to end. Each stage is the module of its name, and reuses the cache."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from llm.artifact.manifest import Accuracy, Manifest
 from llm.pipeline.assemble import assemble, text_parts
@@ -25,7 +26,7 @@ def run_stages(job: Job, check: Check | None, strict: bool) -> Manifest:
     text = text_parts(model)  # early, since a tokenizer or a chat template may be refused
     model = choose_formats(model, job.target.soc.lpbq)
     quantized = quantize(model)
-    simulation = calibrate(quantized)
+    simulation = replace(calibrate(quantized), half_scales=job.target.soc.half_scales)
     lowered = lower_model(simulation, job, strict)
     accuracy = check(simulation, job.target.soc) if check else None
     guesses = guess_table(quantized)

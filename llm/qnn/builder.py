@@ -10,6 +10,10 @@ from llm.model.graph import op_name
 from llm.qnn.ir import BUILT_IN, CpuOp, Filter, Op, Param, Value
 from llm.quant.encoding import Encoding
 
+# Limits on the input's scale over the output's in HTP's Convert. Each has a margin.
+_CONVERT_FACTOR = 2048  # from 4,096, its product with the zero point can overflow
+_NARROWING_FACTOR = 0.5  # from 16 bits to 8, a factor above 1 is taken for 1
+
 
 class Declined(Exception):
     """Raised by a rule for arguments that it cannot lower. The op then runs on the CPU."""
@@ -18,8 +22,11 @@ class Declined(Exception):
 class Builder:
     """Collects ops for one node. `shape` and `encoding` are those of the node's result."""
 
-    def __init__(self, name: str, example: Any, encoding: Encoding | None) -> None:
+    def __init__(
+        self, name: str, example: Any, encoding: Encoding | None, half_scales: bool = False
+    ) -> None:
         self.name, self.example, self.encoding = name, example, encoding
+        self.half_scales = half_scales  # see `Soc.half_scales`
         self.ops: list[Op | CpuOp] = []
         self._count = 0
 
@@ -66,7 +73,14 @@ class Builder:
         return parts
 
     def convert(self, x: Value, encoding: Encoding | None) -> Value:
-        return x if x.encoding == encoding else self.op("Convert", [x], x.shape, encoding)
+        given = x.encoding
+        if given and encoding:  # where HTP cannot scale that far, it goes in stages
+            if given.bits > encoding.bits and given.scale > encoding.scale * _NARROWING_FACTOR:
+                x = self.convert(x, Encoding(16, encoding.scale / 256, encoding.zero_point * 256))
+            elif given.scale / _CONVERT_FACTOR > encoding.scale:
+                between = Encoding(16, given.scale / _CONVERT_FACTOR, encoding.zero_point)
+                return self.convert(self.convert(x, between), encoding)
+        return x if given == encoding else self.op("Convert", [x], x.shape, encoding)
 
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

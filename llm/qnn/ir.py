@@ -39,9 +39,11 @@ class Filter:
     # If given, this stands for the layer's bias, in units of this times each channel's scale.
     bias_unit: float | None = None
     input_zero_point: int | None = None  # of a bias that rounds the sums
+    only_rounds: bool = False  # such a bias leaves out the layer's own, which a later op adds
     least_scale: float = 0.0  # a channel with a finer scale is rounded again, to this one
-    half_scales: bool = False  # see `Soc.half_scales`
-    input_over_output: float = 1.0  # of their scales, if `half_scales`
+    # Only with `Soc.half_scales`: the input's scale over the output's, and the output's zero point.
+    input_over_output: float | None = None
+    output_zero_point: int = 0
 
 
 @dataclass(frozen=True)

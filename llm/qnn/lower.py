@@ -51,7 +51,8 @@ def lower(
         moved = {x.encoding for x in leaves([values[s] for s in node.sources()], Value)}
         keeps = node.op in MOVES and node.op not in CONVERSIONS and len(moved) == 1
         encoding = next(iter(moved)) if keeps else layer.encodings.get(node.name)
-        builder = Builder(f"{layer.name}.{node.name}.{index}", examples[node], encoding)
+        name = f"{layer.name}.{node.name}.{index}"
+        builder = Builder(name, examples[node], encoding, layer.half_scales)
         args, kwargs = node.arguments(values.__getitem__)
         if not leaves(examples[node], Tensor):
             values[node] = examples[node]  # a shape, or arithmetic on one
@@ -89,9 +90,7 @@ def _weights(node: Node, layer: Layer, x: Value) -> tuple[Any, ...]:
     rows = range(len(scales))
     stored = layer.file or Path(), layer.digest, node.name, layer.bits[node.name], rows
     rounds = layer.rounds_sums and node.name != KEY_SHIFT
-    weight = Filter(
-        f"{layer.name}.{node.name}.weight", *stored, rounds, half_scales=layer.half_scales
-    )
+    weight = Filter(f"{layer.name}.{node.name}.weight", *stored, rounds)
     groups = x.shape[-1] // module.in_features
     return (weight, scales, bias, groups) if groups > 1 else (weight, scales, bias)
 

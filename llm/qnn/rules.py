@@ -1,5 +1,6 @@
 """The table of rules: how each op of a traced block is written in QNN's ops."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from llm.qnn.builder import Builder, Declined, register_rule
 from llm.qnn.ir import Filter, Op, Value
 from llm.quant.encoding import Encoding
 from llm.quant.ranges import MASK_MARGIN, masked
+from llm.quant.sums import with_exact_factor
 
 TILE_ROWS = 8  # HTP's tiles are 8 rows high, so tokens laid out in one row fill an eighth of them
 _TILE_COLUMNS = 4  # of 16-bit values
@@ -19,7 +21,9 @@ _LARGEST_HEAD = 256
 # Limits of HTP's kernels, found by tests/op_sweep.py. Each has a margin.
 _SUMS_IN_A_STEP = {8: 2**22, 16: 2**30}  # by the weights' bits; it fails from 2.8 times this
 _FUSED_SOFTMAX_STEP = 0.25  # the fused masked softmax gives noise from ln 2
-_FINEST_SOFTMAX_STEP = 2.0**-14
+# Softmax truncates its input's step to whole units of ln 2 / 2^22. This one, 0.0003, loses little.
+_FINEST_SOFTMAX_STEP = 1800.1 * math.log(2) / 2**22
+_MASK_DEPTH = 16  # over the depth needed; an addition is only as exact as its coarser input
 _TABLE_STEP = 0.5  # the fused SiLU fails from 2
 
 
@@ -37,26 +41,29 @@ def linear(
     # one, comes out of HTP as garbage. It gets a coarser scale, which costs less than a step.
     step = max(b.encoding.scale, (high - low) / b.encoding.largest)
     least = step / x.encoding.scale / _SUMS_IN_A_STEP[max(weight.bits, 8)]
-    if x.encoding.bits == 16 and scales.min() < least:
+    if scales.min() < least:
         weight, scales = replace(weight, least_scale=least), scales.clamp(min=least)
 
-    def convolve(encoding: Encoding, *filters: Filter) -> Value:
-        if weight.half_scales:
-            filters = tuple(replace(f, input_over_output=given / encoding.scale) for f in filters)
+    rounds = weight.rounds_sums and x.encoding.bits == 16
+    zero_point = x.encoding.zero_point if rounds else None
+
+    def convolve(y: Encoding, only_rounds: bool = False) -> Value:
+        own = weight
+        if b.half_scales:
+            own = replace(own, input_over_output=given / y.scale, output_zero_point=y.zero_point)
+        inputs: list[Value | Filter] = [x, own]
+        if rounds or (bias is not None and not only_rounds):
+            as_bias = replace(own, name=f"{own.name}.bias", bias_unit=given)
+            inputs.append(replace(as_bias, input_zero_point=zero_point, only_rounds=only_rounds))
         ones, no_padding = [1, 1], [[0, 0], [0, 0]]
         params: dict[str, Any] = {"stride": ones, "dilation": ones, "pad_amount": no_padding}
-        return b.op("Conv2d", [x, *filters], b.shape, encoding, group=groups, **params)
+        return b.op("Conv2d", inputs, b.shape, y, group=groups, **params)
 
-    rounds = weight.rounds_sums and x.encoding.bits == 16
-    if bias is None and not rounds:
-        return convolve(b.encoding, weight)
     # HTP adds a bias to the integer sums, whatever encoding it is given. One too large for them,
     # as Qwen2's key biases can be, takes an op of its own.
-    if bias is None or (bias / scales).abs().max() / x.encoding.scale < 2**30:
-        as_bias = replace(weight, name=f"{weight.name}.bias", bias_unit=x.encoding.scale)
-        zero_point = x.encoding.zero_point if rounds else None
-        return convolve(b.encoding, weight, replace(as_bias, input_zero_point=zero_point))
-    product = convolve(Encoding.covering(low, high, b.encoding.bits), weight)
+    if bias is None or (bias / scales).abs().max() / given < 2**30:
+        return convolve(b.encoding)
+    product = convolve(Encoding.covering(low, high, b.encoding.bits), only_rounds=True)
     wide = b.convert(product, Encoding.covering(low, high, 16))
     total = Encoding.covering(b.encoding.low, b.encoding.high, 16) if b.encoding.bits < 16 else None
     return b.convert(b.op("ElementWiseAdd", [wide, b.constant(bias)], encoding=total), b.encoding)
@@ -103,7 +110,13 @@ register_rule("sub")(_elementwise("ElementWiseSubtract"))
 multiply = register_rule("mul")(_elementwise("ElementWiseMultiply"))
 register_rule("sigmoid")(lambda b, x: b.op("Sigmoid", [near_zero(b, x)]))
 register_rule("tanh")(lambda b, x: b.op("Tanh", [near_zero(b, x)]))
-register_rule("matmul")(lambda b, x, y: b.op("MatMul", [x, y]))
+
+
+@register_rule("matmul")
+def matmul(b: Builder, x: Value, y: Value) -> Value:
+    assert x.encoding and y.encoding and b.encoding
+    exact = with_exact_factor(x.encoding, y.encoding, b.encoding) if b.half_scales else None
+    return b.op("MatMul", [x, y], encoding=exact)
 
 
 @register_rule("div")
@@ -130,9 +143,11 @@ def softmax(b: Builder, x: Value, dim: int, **_: Any) -> Value:
 
 @register_rule("masked_softmax")
 def masked_softmax(b: Builder, scores: Value, mask: Value) -> Value:
-    assert scores.encoding
+    assert scores.encoding and mask.encoding
     wider = masked(scores.encoding)
     if not _tiled(scores) or scores.encoding.scale > _FUSED_SOFTMAX_STEP:
+        if mask.encoding.scale > _MASK_DEPTH * wider.scale:  # another layer has far wider scores
+            mask = b.convert(mask, Encoding(16, wider.scale, wider.largest))
         return softmax(b, b.op("ElementWiseAdd", [scores, mask], encoding=wider), -1)
     # HTP fuses exactly this pattern of ops. The fused form makes prefill 4% faster but decoding
     # slower, so only prefill uses it.

@@ -12,6 +12,7 @@ from llm.qnn.rules import multiply, near_zero
 from llm.quant.encoding import SIGNED_UNIT, UNIT, Encoding
 
 _GELU_BEND = 8.0  # further from zero than this, GELU is ReLU
+_GELU_DIP = 0.17  # the most that it lies below ReLU
 
 register_rule("relu")(lambda b, x, inplace=False: _positive(b, x))
 register_rule("abs")(lambda b, x: b.op("ElementWiseAbs", [x]))
@@ -33,13 +34,14 @@ def silu(b: Builder, x: Value, inplace: bool = False) -> Value:
 def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
     """HTP has one Gelu for both of torch's kinds, which differ by less than 0.0005. It is a table
     over the input's whole range, so a wide input gives it only the part near zero."""
-    assert x.encoding
+    assert x.encoding and b.encoding
     if x.encoding.high - x.encoding.low < 16 * _GELU_BEND:
         return b.op("Gelu", [x])
     near = b.convert(x, Encoding.covering(-_GELU_BEND, _GELU_BEND, 16))
     bent = b.op("Gelu", [near], encoding=near.encoding)
     dip = b.op("ElementWiseSubtract", [bent, _positive(b, near, near.encoding)], None, SIGNED_UNIT)
-    return b.op("ElementWiseAdd", [_positive(b, x), dip])
+    relu = _positive(b, x, Encoding.covering(0, b.encoding.high + _GELU_DIP, 16))
+    return b.op("ElementWiseAdd", [relu, dip])
 
 
 @register_rule("square", "pow")

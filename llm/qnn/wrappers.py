@@ -7,7 +7,7 @@ from safetensors import safe_open
 
 from llm.qnn import sdk
 from llm.qnn.ir import Filter, Op, Param, Segment, Value
-from llm.quant.sums import rounding_bias
+from llm.quant.sums import half_precision, rounding_bias
 
 _Spec = tuple[str, str, dict[str, Any], np.ndarray]  # data type, kind of encoding, encoding, data
 
@@ -83,18 +83,17 @@ class Wrappers:
         raised = np.maximum(stored["scales"], np.float32(x.least_scale))
         values, faint = stored["values"].copy(), raised > stored["scales"]
         values[faint] = np.round(values[faint] * (stored["scales"] / raised)[faint, None])
-        if x.half_scales:
-            # HTP would round each channel's factor, and apply the error to the output's zero point
-            # too: an offset of up to 32 steps. Factors that need no rounding avoid that.
-            fractions, powers = np.frexp(raised.astype(np.float64) * x.input_over_output)
-            halves = fractions.astype(np.float16).astype(np.float64)
-            raised = np.ldexp(halves, powers) / x.input_over_output
+        zero = np.zeros(len(raised))  # the output's zero point, where HTP adds it to the sums
+        if x.input_over_output:
+            factors = half_precision(raised.astype(np.float64) * x.input_over_output)
+            raised, zero = factors / x.input_over_output, x.output_zero_point / factors
         scales = np.zeros(len(x.rows), [("scale", np.float32), ("offset", np.int32)])
         scales["scale"] = raised * (x.bias_unit or 1)
         if x.bias_unit:
-            bias = np.round(stored.get("bias", 0) / scales["scale"])
+            bias = np.round((0 if x.only_rounds else stored.get("bias", 0)) / scales["scale"])
             if x.input_zero_point is not None:
-                bias = rounding_bias(stored | {"values": values}, x.input_zero_point, bias)
+                layer, floors = stored | {"values": values}, bool(x.input_over_output)
+                bias = rounding_bias(layer, x.input_zero_point, bias + zero, floors) - zero
             encoding = {"axis": 0, "scale_offset": scales}
             return "SFIXED_POINT_32", "AXIS_SCALE_OFFSET", encoding, bias.astype(np.int32)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from llm.model.graph import CONVERSIONS, Graph, Node
 from llm.model.walk import map_tensors
 from llm.quant.encoding import SIGNED_UNIT, UNIT, Encoding
+from llm.quant.sums import with_exact_factor
 
 Encodings = dict[str, Encoding]
 
@@ -105,6 +106,10 @@ class Observer:
         """For every float tensor but the mask, which all layers share."""
         roots = {self._root(node) for node in self._parent}
         chosen = {root: self._fixed.get(root) or self._choose(root) for root in roots}
+        for node in self._graph.of("matmul"):  # this saves V68 and V69 a conversion after each
+            tensors = [self._root(n) for n in (*node.sources(), node) if n in self._parent]
+            if len(tensors) == 3 and tensors[2] not in self._fixed:
+                chosen[tensors[2]] = with_exact_factor(*(chosen[root] for root in tensors))
         return {node.name: chosen[self._root(node)] for node in self._parent}
 
     def _feeds_silu(self, node: Node) -> bool:
