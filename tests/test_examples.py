@@ -1,4 +1,5 @@
-"""Every example runs on a tiny model. test_runner_build.py builds and runs the C one."""
+"""Every example runs on a tiny model. test_runner_build.py has the C one, and test_tools.py the
+assistant."""
 
 import json
 import runpy
@@ -35,7 +36,7 @@ def run_example(tmp_path, monkeypatch, capsys):
 
 def test_no_example_is_left_out():
     names = {path.stem for path in EXAMPLES.iterdir()} - {"__pycache__"}
-    assert names == {"c_api", "custom_op", "fine_tuned", "quick_start"}
+    assert names == {"assistant", "c_api", "custom_op", "fine_tuned", "quick_start"}
 
 
 def test_quick_start(run_example, tiny_model):

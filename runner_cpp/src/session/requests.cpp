@@ -19,15 +19,18 @@ bool ends_with(const std::vector<int32_t>& prompt, const std::string& mark,
   return tail.size() >= mark.size() && tail.substr(tail.size() - mark.size()) == mark;
 }
 
-// A template may open the reasoning in the prompt, or close it there to switch it off.
-void add_thinking(ChatRequest& request, const Model& model, const std::vector<int32_t>& prompt) {
+// A template may open the reasoning in the prompt, or close it there.
+void add_thinking(ChatRequest& request, const Model& model, const std::vector<int32_t>& prompt,
+                  bool no_think) {
   const std::optional<ThinkingFormat>& marks = model.chat->thinking();
+  const bool has_switch = model.chat->has_thinking_switch();
   ReplyRules& rules = request.rules;
   if (marks && !ends_with(prompt, marks->close, *model.tokenizer)) {
-    rules.thinking = marks;
     rules.starts_in_thinking = ends_with(prompt, marks->open, *model.tokenizer);
+    const bool switched_off = has_switch && !request.thinking.value_or(!no_think);
+    if (rules.starts_in_thinking || !switched_off) rules.thinking = marks;
   }
-  if (!request.thinking || model.chat->has_thinking_switch()) return;
+  if (!request.thinking || has_switch) return;
   if (*request.thinking ? !rules.thinking : rules.starts_in_thinking) {
     Fields::refuse("chat_template_kwargs.enable_thinking",
                    "cannot be honoured, since this model's chat template has no such switch",
@@ -63,7 +66,7 @@ std::string Session::complete(std::string_view json, const ChunkCallback& on_chu
   ReplyRules& rules = request.rules;
   if (!rules.tools.empty()) rules.tool_format = model_->chat->tool_format();
   prompt_ = request_prompt(request);
-  add_thinking(request, *model_, prompt_);
+  add_thinking(request, *model_, prompt_, no_think_);
 
   Completion completion(*model_, request, prompt_, on_chunk);
   Extras extras;
@@ -71,7 +74,8 @@ std::string Session::complete(std::string_view json, const ChunkCallback& on_chu
   extras.top_logprobs = request.top_logprobs;
   extras.on_token = [&](const DrawnToken& token) { return completion.add(token); };
   if (!rules.tools.empty() || rules.content != ReplyRules::Content::kFree) {
-    Fields::refuse(rules.tools.empty() ? "response_format" : "tools", "is not supported");
+    constraint_.start(rules);
+    extras.constraint = &constraint_;
   }
   const qnn_llama_reply reply = answer(settings, /*continuation=*/false, turn.cancelled, extras);
   keep_sequence(reply);

@@ -36,7 +36,10 @@ int common_start(const std::vector<int32_t>& a, const std::vector<int32_t>& b) {
 
 Session::Session(std::unique_ptr<const Model> model, std::shared_ptr<Program> program,
                  const qnn_llama_options& options)
-    : model_(std::move(model)), program_(std::move(program)), no_think_(options.no_think) {
+    : model_(std::move(model)),
+      program_(std::move(program)),
+      no_think_(options.no_think),
+      constraint_(*model_->tokenizer, model_->manifest.vocab_size, model_->manifest.stop_ids) {
   conversation_.chat = model_->chat && !options.raw;
   if (const char* system = options.system_prompt) {
     if (chat() && model_->chat->accepts_system_prompt()) {

@@ -60,6 +60,7 @@ class Session {
   const std::shared_ptr<Program> program_;
   const bool no_think_;
   std::optional<Generator> generator_;
+  Constraint constraint_;
   Conversation conversation_;
   std::optional<std::string> own_system_prompt_;  // outranks that of a restored conversation
   std::vector<int32_t> prompt_;
