@@ -62,6 +62,8 @@ def test_the_hardest_cases_of_a_longer_sweep_follow_the_simulation(soc, tmp_path
         ("gelu", 7, 2),  # the output's range does not hold ReLU's result
         ("softmax", 4, 2),  # a fine step
         ("masked_softmax", 5, 3),  # a mask 50 times as deep as it needs
+        ("sub", 1, 5),  # a coarse output with a high zero point
+        ("convert", 9, 5),  # to more bits and a coarser step
     ]
     cases = [op_sweep.draw(*case, soc, tmp_path) for case in hard]
     run_trials("hard", find_soc(soc), [case.trial for case in cases])

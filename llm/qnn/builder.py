@@ -76,11 +76,17 @@ class Builder:
         given = x.encoding
         if given and encoding:  # where HTP cannot scale that far, it goes in stages
             if given.bits > encoding.bits and given.scale > encoding.scale * _NARROWING_FACTOR:
-                x = self.convert(x, Encoding(16, encoding.scale / 256, encoding.zero_point * 256))
+                x = self.convert(x, _widened(encoding))
+            elif given.bits < encoding.bits and given.scale < encoding.scale:
+                x = self.convert(x, _widened(given))  # at once, it would clamp the zero point
             elif given.scale / _CONVERT_FACTOR > encoding.scale:
                 between = Encoding(16, given.scale / _CONVERT_FACTOR, encoding.zero_point)
                 return self.convert(self.convert(x, between), encoding)
         return x if given == encoding else self.op("Convert", [x], x.shape, encoding)
+
+
+def _widened(narrow: Encoding) -> Encoding:
+    return Encoding(16, narrow.scale / 256, narrow.zero_point * 256)
 
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

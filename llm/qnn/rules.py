@@ -105,8 +105,7 @@ def _elementwise(type: str) -> Callable[..., Value]:
     return rule
 
 
-register_rule("add")(_elementwise("ElementWiseAdd"))
-register_rule("sub")(_elementwise("ElementWiseSubtract"))
+add = register_rule("add")(_elementwise("ElementWiseAdd"))
 multiply = register_rule("mul")(_elementwise("ElementWiseMultiply"))
 register_rule("sigmoid")(lambda b, x: b.op("Sigmoid", [near_zero(b, x)]))
 register_rule("tanh")(lambda b, x: b.op("Tanh", [near_zero(b, x)]))

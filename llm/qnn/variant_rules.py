@@ -8,7 +8,7 @@ import torch
 
 from llm.qnn.builder import Builder, Declined, register_rule
 from llm.qnn.ir import Value
-from llm.qnn.rules import multiply, near_zero
+from llm.qnn.rules import add, multiply, near_zero
 from llm.quant.encoding import SIGNED_UNIT, UNIT, Encoding
 
 _GELU_BEND = 8.0  # further from zero than this, GELU is ReLU
@@ -23,6 +23,16 @@ register_rule("minimum")(lambda b, x, y: b.op("ElementWiseMinimum", [x, y]))
 def _positive(b: Builder, x: Value, encoding: Encoding | None = None) -> Value:
     """QNN's Relu fails where its output's steps are thousands of times finer than its input's."""
     return b.op("ElementWiseMaximum", [x, b.constant(0.0, x.encoding)], encoding=encoding)
+
+
+@register_rule("sub")
+def subtract(b: Builder, x: Value | float, y: Value | float) -> Value:
+    """QNN's subtraction gives garbage for a coarse output with a zero point near its top."""
+    if not isinstance(y, Value):
+        return add(b, x, -y)
+    assert y.encoding
+    mirrored = Encoding.covering(-y.encoding.high, -y.encoding.low, 16)
+    return add(b, x, b.op("ElementWiseMultiply", [y, b.constant(-1.0)], y.shape, mirrored))
 
 
 @register_rule("silu")
