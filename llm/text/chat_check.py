@@ -95,7 +95,7 @@ def _samples(
         if isinstance(chat["tools"], dict):
             parameter = {"type": "string", "description": texts[2], "enum": [texts[3], None]}
             tools = [tool("find", texts[4], parameter), tool("count", "", {"type": "integer"})]
-            arguments = {"place": texts[5], "more": [1, -2.5, 1e-7, True, None, {}]}
+            arguments: Any = {"place": texts[5], "more": [1, -2.5, 1e-7, True, None, {}]}
             results = texts[6 : 7 + chat["tools"]["parallel"]]
             messages = conversation(system + "u", texts) + tool_turns(
                 "find", arguments, texts[1], results
