@@ -10,77 +10,16 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from llm.base import noise
-from llm.base.native import c_struct, library_path
+from llm.base import c_api, noise
 from llm.base.streams import iterate
 from llm.errors import UserError
-
-_Callback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
-
-
-# These mirror runner_cpp/include/qnn_llama.h.
-_Options = c_struct(
-    system_prompt=c_char_p,
-    performance_mode=c_char_p,
-    context=c_int32,
-    step_tokens=c_int32,
-    raw=c_int32,
-    no_think=c_int32,
-    no_guess=c_int32,
-    no_checksum=c_int32,
-    tokenize_only=c_int32,
-    verbose=c_int32,
-)
-_Sampling = c_struct(
-    temperature=c_float,
-    top_k=c_int32,
-    top_p=c_float,
-    min_p=c_float,
-    repetition_penalty=c_float,
-    seed=ctypes.c_uint64,
-)
-_Request = c_struct(
-    text=c_char_p,
-    text_size=c_size_t,
-    ids=POINTER(c_int32),
-    id_count=c_size_t,
-    max_tokens=c_int32,
-    sampling=_Sampling,
-    stop_strings=POINTER(c_char_p),
-    stop_string_count=c_size_t,
-    on_text=_Callback,
-    on_logits=_Callback,
-    user=c_void_p,
-    no_turn=ctypes.c_int64,
-)
-_COUNTERS = {
-    "cached_tokens": c_int32,
-    "dropped_turns": c_int32,
-    "decode_steps": c_int32,
-    "verify_steps": c_int32,
-    "first_token_ms": c_double,
-    "decode_ms": c_double,
-}
-_Reply = c_struct(
-    text=c_void_p,
-    text_size=c_size_t,
-    prompt_ids=POINTER(c_int32),
-    prompt_count=c_size_t,
-    output_ids=POINTER(c_int32),
-    output_count=c_size_t,
-    stop_reason=c_int,
-    **_COUNTERS,
-)
-_Info = c_struct(
-    context=c_int32, logit_count=c_int32, chat=c_int32, emulated=c_int32, notes=c_char_p
-)
 
 
 @dataclass(frozen=True)
@@ -95,22 +34,6 @@ class Reply:
     verify_steps: int
     first_token_ms: float
     decode_ms: float
-
-
-class _Callbacks:
-    """An exception cannot cross C. So it cancels the turn, and is kept for its end."""
-
-    failure: BaseException | None = None
-
-    def wrap(self, handler: Callable[[int, int], object]) -> Any:
-        def call(_: int, data: int, size: int) -> bool:
-            try:
-                handler(data, size)
-            except BaseException as failure:
-                self.failure = self.failure or failure
-            return self.failure is not None
-
-        return _Callback(call)
 
 
 class Session:
@@ -133,11 +56,11 @@ class Session:
         checkpoint: str | os.PathLike[str] | None = None,
         calibration: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
-        options = _Options(
-            system_prompt=None if system is None else _c_string(system),
-            performance_mode=None if performance_mode is None else _c_string(performance_mode),
-            context=_int32(context),
-            step_tokens=_int32(step_tokens),
+        options = c_api.Options(
+            system_prompt=None if system is None else c_api.c_string(system),
+            performance_mode=None if performance_mode is None else c_api.c_string(performance_mode),
+            context=c_api.int32(context),
+            step_tokens=c_api.int32(step_tokens),
             raw=raw,
             no_think=not think,
             no_guess=not guess,
@@ -147,11 +70,11 @@ class Session:
         self._handle = c_void_p()
         with _backend(backend, model, checkpoint, calibration) as kept:
             path = os.fsencode(model)
-            _check(_library().qnn_llama_open(path, byref(options), byref(self._handle)))
+            c_api.check(c_api.library().qnn_llama_open(path, byref(options), byref(self._handle)))
         self._close = weakref.finalize(self, _close, self._handle, kept)
         self._generating = 0
         self._streams: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-        info = _Info()
+        info = c_api.Info()
         self._call("get_info_sized", info)
         self.context: int = info.context
         self.logit_count: int = info.logit_count
@@ -197,8 +120,15 @@ class Session:
     def detokenize(self, ids: Sequence[int], *, controls: bool = False) -> str:
         """With `controls`, control tokens are spelt out, and otherwise left out."""
         text, size = c_void_p(), c_size_t()
-        self._call("detokenize", _ids(ids), c_size_t(len(ids)), controls, byref(text), byref(size))
-        return _text(text, size.value)
+        self._call(
+            "detokenize",
+            c_api.id_array(ids),
+            c_size_t(len(ids)),
+            controls,
+            byref(text),
+            byref(size),
+        )
+        return c_api.read_text(text, size.value)
 
     def generate(
         self,
@@ -216,17 +146,17 @@ class Session:
         """
         request = self._request(prompt)
         if max_tokens is not None:
-            request.max_tokens = _int32(max_tokens)
+            request.max_tokens = c_api.int32(max_tokens)
         for name, value in sampling.items():
             if not hasattr(request.sampling, name):
                 raise TypeError(f"generate() got an unexpected keyword argument '{name}'")
             setattr(request.sampling, name, value)
-        stops = [_c_string(text) for text in ([stop] if isinstance(stop, str) else stop)]
+        stops = [c_api.c_string(text) for text in ([stop] if isinstance(stop, str) else stop)]
         request.stop_strings = (c_char_p * len(stops))(*stops)
         request.stop_string_count = len(stops)
         if on_text is None:
             return self._run(request)
-        return self._run(request, on_text=lambda *piece: on_text(_text(*piece)))
+        return self._run(request, on_text=lambda *piece: on_text(c_api.read_text(*piece)))
 
     def logits(self, prompt: str | Sequence[int]) -> np.ndarray:
         """Float32 `[positions, vocabulary]`: the logits after each token but the prefix.
@@ -245,7 +175,7 @@ class Session:
     def cancel(self) -> None:
         """Ends the running turn, or else one that starts within a second. For any thread."""
         if self._close.alive:
-            _library().qnn_llama_cancel(self._handle)
+            c_api.library().qnn_llama_cancel(self._handle)
 
     def reset(self) -> None:
         """Forgets all turns and the latest chat request, and keeps the system prompt."""
@@ -279,10 +209,12 @@ class Session:
         if function.endswith("_sized"):
             sizes = [c_size_t(ctypes.sizeof(struct)) for struct in arguments]
             arguments = tuple(map(byref, arguments))
-        _check(getattr(_library(), f"qnn_llama_{function}")(*sizes, self._handle, *arguments))
+        c_api.check(
+            getattr(c_api.library(), f"qnn_llama_{function}")(*sizes, self._handle, *arguments)
+        )
 
     def _request(self, prompt: str | Sequence[int] | None) -> Any:
-        request = _Request()
+        request = c_api.Request()
         self._call("request_init_sized", request)
         if isinstance(prompt, bytes | bytearray) or (
             isinstance(prompt, memoryview) and prompt.itemsize == 1
@@ -294,31 +226,33 @@ class Session:
             request.text = text = prompt.encode(errors="replace")
             request.text_size = len(text)
         elif prompt is not None:
-            request.ids = _ids(prompt)
+            request.ids = c_api.id_array(prompt)
             request.id_count = len(prompt)
         return request
 
     def _chat(self, request: str, on_chunk: Callable[[Any], object] | None) -> Any:
         data, reply = request.encode(errors="replace"), c_char_p()
-        callbacks = _Callbacks()
-        callback = on_chunk and callbacks.wrap(lambda *chunk: on_chunk(json.loads(_text(*chunk))))
+        callbacks = c_api.Callbacks()
+        callback = on_chunk and callbacks.wrap(
+            lambda *chunk: on_chunk(json.loads(c_api.read_text(*chunk)))
+        )
         self._turn(callbacks, "chat", data, c_size_t(len(data)), callback, None, byref(reply))
         return json.loads(reply.value or b"")
 
     def _run(self, request: Any, **handlers: Callable[[int, int], object]) -> Reply:
-        callbacks, reply = _Callbacks(), _Reply()
+        callbacks, reply = c_api.Callbacks(), c_api.Reply()
         for name, handler in handlers.items():
             setattr(request, name, callbacks.wrap(handler))
         self._turn(callbacks, "generate_sized", request, reply)
         return Reply(
-            _text(reply.text, reply.text_size),
+            c_api.read_text(reply.text, reply.text_size),
             reply.prompt_ids[: reply.prompt_count],
             reply.output_ids[: reply.output_count],
-            _library().qnn_llama_stop_reason_name(reply.stop_reason).decode(),
-            **{name: getattr(reply, name) for name in _COUNTERS},
+            c_api.library().qnn_llama_stop_reason_name(reply.stop_reason).decode(),
+            **{name: getattr(reply, name) for name in c_api.COUNTERS},
         )
 
-    def _turn(self, callbacks: _Callbacks, function: str, *arguments: Any) -> None:
+    def _turn(self, callbacks: c_api.Callbacks, function: str, *arguments: Any) -> None:
         """Python sees Ctrl-C only between C calls, so the call runs in another thread."""
         self._generating += 1
         try:
@@ -365,38 +299,4 @@ def _simulation() -> Any:
 
 
 def _close(handle: c_void_p, _kept: object) -> None:
-    _library().qnn_llama_close(handle)
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(library_path()))
-    library.qnn_llama_last_error.restype = c_char_p
-    library.qnn_llama_stop_reason_name.restype = c_char_p
-    return library
-
-
-def _check(status: int) -> None:
-    if status != 0:
-        message = _library().qnn_llama_last_error().decode(errors="replace")
-        raise UserError(*message.split("\n  fix: ", 1))
-
-
-def _text(data: int | c_void_p, size: int) -> str:
-    return ctypes.string_at(data, size).decode()
-
-
-def _c_string(text: str) -> bytes:
-    if "\0" in text:
-        raise UserError(f"{text[:40]!r} holds a NUL character", "remove it")
-    return text.encode(errors="replace")
-
-
-def _ids(ids: Sequence[int]) -> ctypes.Array[c_int32]:
-    return (c_int32 * len(ids))(*map(_int32, ids))
-
-
-def _int32(value: int) -> int:
-    if not 0 <= value < 2**31:  # ctypes would wrap it around
-        raise UserError(f"{value} is out of range for a count or a token id")
-    return value
+    c_api.library().qnn_llama_close(handle)
