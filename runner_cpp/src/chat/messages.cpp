@@ -17,8 +17,8 @@ std::string read_content(const Fields& message) {
   std::string text;
   size_t index = 0;
   for (const Json& item : message.list("content")) {
-    const Fields part(item, message.place("content", index),
-                      {"type", "text", "image_url", "input_audio", "file", "refusal"});
+    const Fields part(item, message.place("content", index), {"type", "text"},
+                      {{"image_url"}, {"input_audio"}, {"file"}, {"refusal"}});
     part.expect("type", "text");
     text += (index++ ? "\n" : "") + part.string("text");
   }

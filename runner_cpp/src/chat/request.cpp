@@ -96,8 +96,8 @@ bool has_tool(const ReplyRules& rules, const std::string& name) {
 
 void read_tools(const Fields& fields, ReplyRules& rules) {
   for (const Json& item : fields.list("tools", ChatRequest::kMaxTools)) {
-    const Fields tool(item, fields.place("tools", rules.tools.size()),
-                      {"type", "function", "custom"});
+    const Fields tool(item, fields.place("tools", rules.tools.size()), {"type", "function"},
+                      {{"custom"}});
     tool.expect("type", "function");
     const Fields function(tool["function"], tool.place("function"),
                           {"name", "description", "parameters", "strict"});
@@ -113,7 +113,7 @@ void read_tools(const Fields& fields, ReplyRules& rules) {
 void read_tool_choice(const Json& json, ReplyRules& rules) {
   using Choice = ReplyRules::ToolChoice;
   if (!json.is_string()) {
-    const Fields choice(json, "tool_choice", {"type", "function", "custom", "allowed_tools"});
+    const Fields choice(json, "tool_choice", {"type", "function"}, {{"custom"}, {"allowed_tools"}});
     choice.expect("type", "function");
     const Fields function(choice["function"], choice.place("function"), {"name"});
     rules.tool_choice = Choice::kNamed;
@@ -148,7 +148,7 @@ ChatRequest ChatRequest::parse(std::string_view text, const qnn_llama_sampling& 
       {{"n", "1"}, {"logit_bias", "{}"}, {"store", "false"}, {"modalities", R"(["text"])"},
        {"service_tier", R"("auto")"}, {"audio"}, {"prediction"}, {"reasoning_effort"},
        {"verbosity"}, {"web_search_options"}, {"prompt_cache_retention"}, {"functions"},
-       {"function_call"}});
+       {"function_call"}, {"moderation"}, {"prompt_cache_options"}});
   // clang-format on
 
   ChatRequest request;
