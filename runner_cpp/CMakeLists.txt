@@ -41,8 +41,10 @@ add_library(qnn_llama_core STATIC
   src/engine/rescorer.cpp src/engine/workspace.cpp
   src/generate/block_maxima.cpp src/generate/generator.cpp src/generate/guesser.cpp
   src/generate/ngrams.cpp src/generate/logprobs.cpp src/generate/reply_text.cpp src/generate/sampler.cpp
-  src/chat/completion.cpp src/chat/messages.cpp src/chat/request.cpp src/chat/splitter.cpp
-  src/session/requests.cpp src/session/saved.cpp src/session/session.cpp)
+  src/chat/completion.cpp src/chat/envelope.cpp src/chat/messages.cpp src/chat/request.cpp
+  src/chat/splitter.cpp src/chat/text_completion.cpp
+  src/session/requests.cpp src/session/saved.cpp src/session/session.cpp
+  src/session/text_requests.cpp)
 target_link_libraries(qnn_llama_core PUBLIC qnn_llama_schema qnn_llama_text qnn_llama_base)
 
 if(QNN_LLAMA_TESTS)
@@ -80,9 +82,11 @@ if(QNN_LLAMA_JNI)
 endif()
 
 add_library(qnn_llama_cli OBJECT src/cli/flags.cpp src/cli/main.cpp src/cli/outputs.cpp
-  src/cli/report.cpp src/cli/requests.cpp src/cli/signals.cpp src/cli/text_reader.cpp)
+  src/cli/report.cpp src/cli/request_lines.cpp src/cli/requests.cpp src/cli/signals.cpp
+  src/cli/text_reader.cpp)
 target_compile_definitions(qnn_llama_cli PRIVATE QNN_LLAMA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(qnn_llama_cli PUBLIC qnn_llama qnn_llama_text qnn_llama_base)
+target_link_options(qnn_llama_cli PUBLIC -pthread)
 add_executable(qnn_llama_runner)
 target_link_libraries(qnn_llama_runner PRIVATE qnn_llama_cli)
 # The library is checked for undefined symbols as it is linked. A cross linker would look for

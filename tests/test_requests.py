@@ -164,6 +164,22 @@ def test_the_command_answers_each_line_at_once_and_goes_on_after_a_bad_one():
         assert runner.stdout.read() == b"" and runner.wait() == 1
 
 
+def test_a_line_cancels_the_request_before_it_and_no_other():
+    arguments = command(PTE, "--request", "-", "--json")
+    with subprocess.Popen(arguments, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as runner:
+        long, short = json.dumps({"messages": HELLO}), json.dumps(SHORT)
+        for lines, reason in ((f"{long}\ncancel\n", "cancelled"), (f"cancel\n{short}\n", "length")):
+            runner.stdin.write(lines.encode())
+            assert json.loads(runner.stdout.readline())["choices"][0]["finish_reason"] == reason
+    assert runner.returncode == 0
+
+
+def test_the_command_prints_a_line_for_each_prompt_of_a_text_request(tmp_path):
+    request = json.dumps({"prompt": ["hello", "world"], "echo": True, "max_tokens": 0})
+    done = run(PTE, "--request", "-", "--output", tmp_path / "reply", stdin=request)
+    assert done.stdout == (tmp_path / "reply").read_text() == "hello\nworld\n"
+
+
 def test_a_deployment_sends_the_request_or_its_input(tmp_path):
     (tmp_path / "ask.json").write_text("{}")
     call = make_invocation(*split_flags([f"--request={tmp_path}/ask.json"]), PTE, tmp_path)

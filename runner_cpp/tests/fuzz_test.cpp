@@ -188,5 +188,10 @@ TEST(fuzz_chat_requests) {
       "tool_choice": {"type": "function", "function": {"name": "f"}}, "parallel_tool_calls": true,
       "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {}}},
       "chat_template_kwargs": {"enable_thinking": true}})",
-       [](const std::string& json) { ChatRequest::parse(json, {}); });
+       [](const std::string& json) { ChatRequest::read(parse_request(json), {}); });
+  fuzz(R"({"prompt": ["hi", [1, 97, 200], [], "\u00e9"], "echo": true, "logprobs": 2, "stop": "ab",
+      "max_tokens": 2, "stream_options": {"include_usage": true}})",
+       [&](const std::string& json) {
+         toy.session.complete(json, [](const std::string&) { return true; });
+       });
 }

@@ -16,6 +16,10 @@ std::string asking(const std::string& text, const std::string& more = R"("max_to
   return cat(R"({"messages":[{"role":"user","content":")", text, R"("}],)", more, "}");
 }
 
+ChatRequest parse(const std::string& text, const qnn_llama_sampling& defaults) {
+  return ChatRequest::read(parse_request(text), defaults);
+}
+
 Json ask(Toy& toy, const std::string& request, const ChunkCallback& on_chunk = {}) {
   return Json::parse(toy.session.complete(request, on_chunk));
 }
@@ -35,14 +39,14 @@ std::string saved(Toy& toy) {
 }  // namespace
 
 TEST(messages_become_what_a_template_takes) {
-  const ChatRequest request = ChatRequest::parse(R"({"seed": 18446744073709551615, "messages": [
+  const ChatRequest request = parse(R"({"seed": 18446744073709551615, "messages": [
       {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
       {"role": "assistant", "content": null, "refusal": null, "annotations": [], "tool_calls": [
         {"id": "1", "index": 0, "function": {"name": "f", "arguments": "{\"x\": 1.0}"}}]},
       {"role": "tool", "tool_call_id": "1", "content": "c"},
       {"role": "assistant", "content": "d", "reasoning_content": "e", "tool_calls": []}],
     "tools": [], "stop": "x", "n": 1, "top_p": null, "max_tokens": 1, "max_completion_tokens": 2})",
-                                                 {1, 2, 0.5f, 0, 1, 0});
+                                    {1, 2, 0.5f, 0, 1, 0});
   CHECK(request.messages.text() ==
         R"([{"role":"system","content":"a\nb"},{"role":"assistant","content":"","tool_calls":)"
         R"([{"id":"1","type":"function","function":{"name":"f","arguments":{"x":1.0}}}]},)"
@@ -84,16 +88,16 @@ TEST(what_cannot_be_honoured_is_refused_by_name) {
       {R"("user":)" + std::string(99, '['), "nested too deeply"},
   };
   for (const auto& each : cases) {
-    CHECK_FAILS(kInvalidArgument, each.second, ChatRequest::parse(asking("", each.first), {}));
+    CHECK_FAILS(kInvalidArgument, each.second, parse(asking("", each.first), {}));
   }
-  CHECK_FAILS(kTooLong, "4 MiB", ChatRequest::parse(std::string((4 << 20) + 1, ' '), {}));
+  CHECK_FAILS(kTooLong, "4 MiB", parse(std::string((4 << 20) + 1, ' '), {}));
   Toy base;
   CHECK_FAILS(kInvalidArgument, "base model", ask(base, asking("a")));
 }
 
 TEST(marks_may_be_control_tokens_and_stop_strings_spare_the_reasoning) {
   const Toy toy(kChatModel);
-  ChatRequest request = ChatRequest::parse(
+  ChatRequest request = parse(
       asking(
           "",
           R"("stop":"!?","tools":[{"function":{"name":"f"}}],"stream_options":{"include_usage":true})"),

@@ -1,25 +1,14 @@
 #include "chat/completion.h"
 
 #include <algorithm>
-#include <ctime>
-#include <iomanip>
-#include <random>
 #include <utility>
 
 #include "base/bytes.h"
 #include "base/xxh64.h"
 #include "chat/spelling.h"
-#include "generate/stop_reason.h"
 
 namespace qnn_llama {
 namespace {
-
-std::string hex(uint64_t value) { return cat(std::hex, std::setfill('0'), std::setw(16), value); }
-
-std::string random_id() {
-  std::random_device random;
-  return "chatcmpl-" + hex(uint64_t(random()) << 32 | random());
-}
 
 // The ids of calls differ within a conversation, yet a seed repeats them with the rest of a reply.
 uint64_t call_seed(uint64_t seed, const std::vector<int32_t>& prompt) {
@@ -38,26 +27,6 @@ ReplySplitter::Marks marks_of(const ReplyRules& rules) {
   return marks;
 }
 
-const char* finish_reason(qnn_llama_stop_reason reason, bool has_calls) {
-  if (reason == QNN_LLAMA_STOP_CANCELLED) return "cancelled";
-  if (reason == QNN_LLAMA_STOP_MAX_TOKENS || reason == QNN_LLAMA_STOP_CONTEXT_FULL) return "length";
-  return has_calls ? "tool_calls" : "stop";
-}
-
-// What OpenAI's format has no place for.
-Json details(const qnn_llama_reply& reply, uint64_t seed) {
-  return Json::object({
-      {"prompt_ids", Json::array(reply.prompt_ids, reply.prompt_ids + reply.prompt_count)},
-      {"output_ids", Json::array(reply.output_ids, reply.output_ids + reply.output_count)},
-      {"stop_reason", stop_reason_name(reply.stop_reason)},
-      {"seed", seed},
-      {"decode_steps", reply.decode_steps},
-      {"verify_steps", reply.verify_steps},
-      {"first_token_ms", reply.first_token_ms},
-      {"decode_ms", reply.decode_ms},
-  });
-}
-
 }  // namespace
 
 Completion::Completion(const Model& model, const ChatRequest& request,
@@ -65,8 +34,7 @@ Completion::Completion(const Model& model, const ChatRequest& request,
     : model_(model),
       request_(request),
       on_chunk_(std::move(on_chunk)),
-      id_(random_id()),
-      created_(std::time(nullptr)),
+      envelope_("chatcmpl-", request.model.value_or(model.manifest.name)),
       call_seed_(call_seed(request.sampling.seed, prompt)),
       decoder_(*model.tokenizer),
       splitter_(marks_of(request.rules), *this) {
@@ -107,16 +75,16 @@ std::string Completion::finish(qnn_llama_reply reply) {
   const char* reason = finish_reason(reply.stop_reason, has_calls);
   send_delta(reason);
   if (request_.stream_usage) {
-    Json chunk = envelope("chat.completion.chunk", {});
+    Json chunk = envelope_("chat.completion.chunk", {});
     chunk.set("usage", usage(reply));
     send(chunk);
   }
 
   Json whole = message(whole_, /*with_role=*/true, /*with_content=*/true);
   if (has_calls && whole_.content.empty()) whole.set("content", Json());
-  Json result = envelope("chat.completion", {choice("message", std::move(whole), whole_, reason)});
+  Json result = envelope_("chat.completion", {choice("message", std::move(whole), whole_, reason)});
   result.set("usage", usage(reply));
-  result.set("runner", details(reply, request_.sampling.seed));
+  result.set("runner", details_of(reply, request_.sampling.seed));
   return result.text();
 }
 
@@ -129,7 +97,7 @@ void Completion::add_call(const std::string& name, const std::string& arguments)
   const uint64_t index = whole_.calls.size() + delta_.calls.size();
   const uint64_t id = Xxh64().update(bytes_of(call_seed_)).update(bytes_of(index)).digest();
   delta_.calls.push_back(
-      Json::object({{"id", "call_" + hex(id)},
+      Json::object({{"id", "call_" + hex_id(id)},
                     {"type", "function"},
                     {"function", Json::object({{"name", name}, {"arguments", arguments}})}}));
 }
@@ -162,22 +130,10 @@ Json Completion::choice(const char* key, Json message, const Parts& parts,
                        {"finish_reason", std::move(finish_reason)}});
 }
 
-Json Completion::envelope(const char* object, std::vector<Json> choices) const {
-  return Json::object({{"id", id_},
-                       {"object", object},
-                       {"created", created_},
-                       {"model", request_.model.value_or(model_.manifest.name)},
-                       {"choices", Json::array(std::move(choices))}});
-}
-
 Json Completion::usage(const qnn_llama_reply& reply) const {
-  return Json::object({
-      {"prompt_tokens", reply.prompt_count},
-      {"completion_tokens", reply.output_count},
-      {"total_tokens", reply.prompt_count + reply.output_count},
-      {"prompt_tokens_details", Json::object({{"cached_tokens", reply.cached_tokens}})},
-      {"completion_tokens_details", Json::object({{"reasoning_tokens", reasoning_tokens_}})},
-  });
+  Json usage = usage_of(reply);
+  usage.set("completion_tokens_details", Json::object({{"reasoning_tokens", reasoning_tokens_}}));
+  return usage;
 }
 
 // The whole grows only here, by what is sent, so the chunks add up to it.
@@ -194,9 +150,9 @@ void Completion::send_delta(const char* finish_reason) {
   const bool has_news = has_text || !delta.calls.empty() || !delta.logprobs.empty();
   if (!on_chunk_ || !(has_news || finish_reason)) return;
   const bool first = !std::exchange(started_, true);
-  send(envelope("chat.completion.chunk",
-                {choice("delta", message(delta, first, first || !delta.content.empty()), delta,
-                        finish_reason ? Json(finish_reason) : Json())}));
+  send(envelope_("chat.completion.chunk",
+                 {choice("delta", message(delta, first, first || !delta.content.empty()), delta,
+                         finish_reason ? Json(finish_reason) : Json())}));
 }
 
 void Completion::send(const Json& chunk) {

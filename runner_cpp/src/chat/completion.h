@@ -2,12 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/json.h"
+#include "chat/envelope.h"
 #include "chat/request.h"
 #include "chat/splitter.h"
 #include "generate/extras.h"
@@ -16,9 +16,6 @@
 #include "qnn_llama.h"
 
 namespace qnn_llama {
-
-// Gets the JSON of a chunk. Returning false cancels the reply, and no further chunk comes.
-using ChunkCallback = std::function<bool(const std::string&)>;
 
 class Completion final : ReplySplitter::Sink {
  public:
@@ -46,7 +43,6 @@ class Completion final : ReplySplitter::Sink {
   Json describe(int32_t id, float logprob) const;
   Json message(const Parts& parts, bool with_role, bool with_content) const;
   Json choice(const char* key, Json message, const Parts& parts, Json finish_reason) const;
-  Json envelope(const char* object, std::vector<Json> choices) const;
   Json usage(const qnn_llama_reply& reply) const;
   void send_delta(const char* finish_reason);
   void send(const Json& chunk);
@@ -54,8 +50,7 @@ class Completion final : ReplySplitter::Sink {
   const Model& model_;
   const ChatRequest& request_;
   const ChunkCallback on_chunk_;
-  const std::string id_;
-  const int64_t created_;
+  const Envelope envelope_;
   const uint64_t call_seed_;
   TextDecoder decoder_;
   ReplySplitter splitter_;

@@ -12,19 +12,7 @@
 namespace qnn_llama {
 namespace {
 
-Json parse_json(std::string_view text) {
-  if (text.size() > ChatRequest::kMaxBytes) {
-    throw Error(Code::kTooLong,
-                cat("the request has ", text.size(), " bytes, and the limit is ",
-                    ChatRequest::kMaxBytes >> 20, " MiB"),
-                "shorten it");
-  }
-  try {
-    return Json::parse(utf8::repaired(text), Code::kInvalidArgument);
-  } catch (const Error& error) {
-    Fields::refuse("", cat("is ", error.cause()));
-  }
-}
+constexpr int32_t kTextMaxTokens = 16;  // OpenAI's default for a text request
 
 // From its text, since a double holds only 53 bits. A negative seed wraps around.
 uint64_t read_seed(const Json& seed) {
@@ -55,7 +43,7 @@ std::vector<std::string> read_stops(const Fields& fields) {
   if (!given) return {};
   std::vector<std::string> stops;
   for (const Json& stop : given->is_string() ? std::vector<Json>(1, *given)
-                                             : fields.list("stop", ChatRequest::kMaxStops)) {
+                                             : fields.list("stop", RequestSettings::kMaxStops)) {
     if (!stop.is_string() || stop.string().empty() ||
         stop.string().find('\0') != std::string::npos) {
       Fields::refuse("stop", "has an item that is no string, is empty or holds a NUL");
@@ -133,10 +121,55 @@ void read_tool_choice(const Json& json, ReplyRules& rules) {
   }
 }
 
+// The keys that mean the same in both kinds of request.
+void read_settings(const Fields& fields, const qnn_llama_sampling& defaults,
+                   RequestSettings& request) {
+  request.sampling = read_sampling(fields, defaults);
+  request.penalties = {fields.real("presence_penalty", 0, -2, 2),
+                       fields.real("frequency_penalty", 0, -2, 2)};
+  request.stops = read_stops(fields);
+  if (fields.find("model")) request.model = fields.string("model");
+  fields.boolean("stream", false);  // only checked: a front end acts on it, by giving a callback
+  if (const Json* given = fields.find("stream_options")) {
+    const Fields options(*given, "stream_options", {"include_usage"},
+                         {{"include_obfuscation", "false"}});
+    request.stream_usage = options.boolean("include_usage", false);
+  }
+}
+
+TextRequest::Prompt read_prompt(const Json& json, int vocab_size) {
+  if (json.is_string()) return {json.string(), {}};
+  if (!json.is_array()) {
+    Fields::refuse("prompt", "is neither a string, a list of token ids, nor a list of those");
+  }
+  std::vector<int32_t> ids;
+  for (const Json& id : json.array()) {
+    if (!id.is_integer() || id.number() < 0 || id.number() >= vocab_size) {
+      Fields::refuse("prompt", "has an item that is not one of the model's token ids",
+                     cat("use ids from 0 to ", vocab_size - 1));
+    }
+    ids.push_back(static_cast<int32_t>(id.number()));
+  }
+  return {std::nullopt, std::move(ids)};
+}
+
 }  // namespace
 
-ChatRequest ChatRequest::parse(std::string_view text, const qnn_llama_sampling& defaults) {
-  const Json json = parse_json(text);
+Json parse_request(std::string_view text) {
+  if (text.size() > RequestSettings::kMaxBytes) {
+    throw Error(Code::kTooLong,
+                cat("the request has ", text.size(), " bytes, and the limit is ",
+                    RequestSettings::kMaxBytes >> 20, " MiB"),
+                "shorten it");
+  }
+  try {
+    return Json::parse(utf8::repaired(text), Code::kInvalidArgument);
+  } catch (const Error& error) {
+    Fields::refuse("", cat("is ", error.cause()));
+  }
+}
+
+ChatRequest ChatRequest::read(const Json& json, const qnn_llama_sampling& defaults) {
   // clang-format off
   const Fields fields(json, "",
       {"messages", "tools", "tool_choice", "parallel_tool_calls", "response_format",
@@ -166,19 +199,36 @@ ChatRequest ChatRequest::parse(std::string_view text, const qnn_llama_sampling& 
   }
 
   request.max_tokens = fields.whole("max_completion_tokens", fields.whole("max_tokens", -1, 0), 0);
-  request.sampling = read_sampling(fields, defaults);
-  request.penalties = {fields.real("presence_penalty", 0, -2, 2),
-                       fields.real("frequency_penalty", 0, -2, 2)};
-  request.stops = read_stops(fields);
   request.top_logprobs = read_logprobs(fields);
+  read_settings(fields, defaults, request);
+  return request;
+}
 
-  if (fields.find("model")) request.model = fields.string("model");
-  fields.boolean("stream", false);  // only checked: a front end acts on it, by giving a callback
-  if (const Json* given = fields.find("stream_options")) {
-    const Fields options(*given, "stream_options", {"include_usage"},
-                         {{"include_obfuscation", "false"}});
-    request.stream_usage = options.boolean("include_usage", false);
+TextRequest TextRequest::read(const Json& json, const qnn_llama_sampling& defaults,
+                              int vocab_size) {
+  // clang-format off
+  const Fields fields(json, "",
+      {"prompt", "echo", "max_tokens", "stop", "temperature", "top_k", "top_p", "min_p",
+       "repetition_penalty", "presence_penalty", "frequency_penalty", "seed", "logprobs", "stream",
+       "stream_options", "model", "user"},
+      {{"n", "1"}, {"best_of", "1"}, {"logit_bias", "{}"}, {"suffix", R"("")"}});
+  // clang-format on
+
+  TextRequest request;
+  const Json& prompt = fields["prompt"];
+  if (prompt.is_array() && !prompt.array().empty() && !prompt.array()[0].is_number()) {
+    for (const Json& item : fields.list("prompt", kMaxPrompts)) {
+      request.prompts.push_back(read_prompt(item, vocab_size));
+    }
+  } else {
+    request.prompts.push_back(read_prompt(prompt, vocab_size));
   }
+  request.echo = fields.boolean("echo", false);
+  request.max_tokens = fields.whole("max_tokens", kTextMaxTokens, 0);
+  if (fields.find("logprobs")) {
+    request.top_logprobs = fields.whole("logprobs", 0, 0, Logprobs::kMaxTop);
+  }
+  read_settings(fields, defaults, request);
   return request;
 }
 

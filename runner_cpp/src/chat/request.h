@@ -1,4 +1,4 @@
-// A chat request in OpenAI's format, read and checked. See docs/chat.md.
+// Chat requests and text requests in OpenAI's formats, read and checked. See docs/chat.md.
 #pragma once
 
 #include <cstdint>
@@ -14,16 +14,14 @@
 
 namespace qnn_llama {
 
-struct ChatRequest {
-  static constexpr size_t kMaxBytes = QNN_LLAMA_MAX_REQUEST_SIZE, kMaxTools = 128, kMaxStops = 64;
+// Throws Error if the text is too long, or is not JSON.
+Json parse_request(std::string_view text);
 
-  // `defaults` is the sampling of a request that sets none. Throws an Error that names the key, for
-  // whatever is malformed, unknown or cannot be honoured.
-  static ChatRequest parse(std::string_view json, const qnn_llama_sampling& defaults);
-
-  Json messages, tools;  // as a chat template takes them; `tools` is null if there are none
-  std::optional<bool> thinking;
-  ReplyRules rules;  // without the formats of thinking and tools, which are the model's
+// What both kinds of request have. Each kind's read() takes the sampling of a request that sets
+// none, and throws an Error that names the key, for whatever is malformed, unknown or cannot be
+// honoured.
+struct RequestSettings {
+  static constexpr size_t kMaxBytes = QNN_LLAMA_MAX_REQUEST_SIZE, kMaxStops = 64;
 
   int32_t max_tokens = -1;
   qnn_llama_sampling sampling{};
@@ -33,6 +31,30 @@ struct ChatRequest {
 
   std::optional<std::string> model;  // only repeated in the reply
   bool stream_usage = false;
+};
+
+struct ChatRequest : RequestSettings {
+  static constexpr size_t kMaxTools = 128;
+
+  static ChatRequest read(const Json& json, const qnn_llama_sampling& defaults);
+
+  Json messages, tools;  // as a chat template takes them; `tools` is null if there are none
+  std::optional<bool> thinking;
+  ReplyRules rules;  // without the formats of thinking and tools, which are the model's
+};
+
+struct TextRequest : RequestSettings {
+  static constexpr size_t kMaxPrompts = 64;
+
+  struct Prompt {
+    std::optional<std::string> text;
+    std::vector<int32_t> ids;  // as given, or for the session to fill in from the text
+  };
+
+  static TextRequest read(const Json& json, const qnn_llama_sampling& defaults, int vocab_size);
+
+  std::vector<Prompt> prompts;
+  bool echo = false;
 };
 
 }  // namespace qnn_llama

@@ -17,6 +17,7 @@
 #include "cli/flags.h"
 #include "cli/npy_writer.h"
 #include "cli/report.h"
+#include "cli/request_lines.h"
 #include "cli/requests.h"
 #include "cli/signals.h"
 #include "cli/text_reader.h"
@@ -44,8 +45,6 @@ void print(std::string_view text) {
   if (errno == EPIPE) throw ClosedPipe();
   throw Error(Code::kIo, cat("cannot write the output: ", std::strerror(errno)));
 }
-
-bool is_blank(std::string_view line) { return line.find_first_not_of(" \t") == line.npos; }
 
 void print_prompt_ids(const Json& ids) { print(Json::object({{"prompt_ids", ids}}).text() + "\n"); }
 
@@ -134,11 +133,11 @@ class Command {
     }
     if (!flags_.request_lines) return;
     int refused = 0;
-    for (TextReader input("-"); !interrupted();) {
+    for (RequestLines input(session_.get()); !interrupted();) {
       try {
-        const std::optional<std::string> line = input.line();
+        const std::optional<std::string> line = input.next();
         if (!line) break;
-        if (!is_blank(*line)) answer(*line);
+        answer(*line);
       } catch (const Error& error) {
         if (failure_) throw;  // in writing, after the answer
         print(error_line(error));
@@ -184,6 +183,7 @@ class Command {
     std::cerr << reasoning;
     in_reasoning_ |= !reasoning.empty();
     if (!content.empty()) end_reasoning();
+    if (const int index = choice_of(chunk); std::exchange(choice_, index) < index) print("\n");
     print(content);
   }
 
@@ -256,6 +256,7 @@ class Command {
   qnn_llama_info info_;
   double load_ms_;
   int turns_ = 0;
+  int choice_ = 0;  // of the latest chunk
   bool in_reasoning_ = false;
   std::optional<NpyWriter> logits_;
   std::string replies_;

@@ -5,11 +5,12 @@
 namespace qnn_llama {
 namespace {
 
-const Json* part_of(const Json& reply, const char* key) {
+const Json* part_of(const Json& reply, std::string_view key) {
   const std::vector<Json>& choices = reply["choices"].array();
   if (choices.empty()) return nullptr;  // the chunk with the usage
   const Json* delta = choices[0].find("delta");
-  return (delta ? *delta : choices[0]["message"]).find(key);
+  const Json* message = delta ? delta : choices[0].find("message");
+  return message ? message->find(key) : nullptr;
 }
 
 }  // namespace
@@ -36,9 +37,18 @@ FlaggedRequest::FlaggedRequest(const std::string& given, const Flags& flags) : t
   }
 }
 
-std::string text_of(const Json& reply, const char* key) {
-  const Json* text = part_of(reply, key);
-  return text ? text->string() : "";
+std::string text_of(const Json& reply, std::string_view key) {
+  if (const Json* text = part_of(reply, key)) return text->string();
+  std::string lines;
+  for (const Json& choice : reply["choices"].array()) {
+    if (choice.find("text") && key == "content") lines += "\n" + choice["text"].string();
+  }
+  return lines.erase(0, 1);
+}
+
+int choice_of(const Json& chunk) {
+  const std::vector<Json>& choices = chunk["choices"].array();
+  return choices.empty() ? 0 : choices[0]["index"].integer();
 }
 
 std::string call_lines(const Json& completion) {

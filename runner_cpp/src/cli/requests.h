@@ -19,8 +19,11 @@ struct FlaggedRequest {
   bool stream = false;
 };
 
-// The text under `key` in a completion's message or a chunk's delta; empty if there is none.
-std::string text_of(const Json& reply, const char* key);
+// The text under `key` in a completion's message or a chunk's delta; empty if there is none. The
+// content of a text completion is a line for each choice.
+std::string text_of(const Json& reply, std::string_view key);
+// The index of the choice that a chunk adds to.
+int choice_of(const Json& chunk);
 // What follows the content in plain output: a line for each tool call, without the last line break.
 std::string call_lines(const Json& completion);
 // The counts and timings, with no text and no ids.

@@ -5,8 +5,11 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace qnn_llama {
+
+inline bool is_blank(std::string_view line) { return line.find_first_not_of(" \t") == line.npos; }
 
 // Reads UTF-8, drops byte order marks, and takes CRLF and CR for LF. Throws Error for any other
 // encoding, and for a text or line of more than kLimit bytes.

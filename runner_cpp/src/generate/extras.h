@@ -1,4 +1,4 @@
-// What a chat request adds to a qnn_llama_request.
+// What a chat or text request adds to a qnn_llama_request.
 #pragma once
 
 #include <cstddef>
@@ -35,6 +35,10 @@ struct Extras {
   // Called for each token, the stop id included, before the request's on_text gets its text.
   // Returning false ends the reply as cancelled.
   std::function<bool(const DrawnToken&)> on_token;
+  // Called with the logprobs of each token of the prompt but the first `scored`, and no text.
+  // Needs top_logprobs.
+  std::function<void(const DrawnToken&)> on_prompt_token;
+  size_t scored = 1;  // at least the prefix
 };
 
 }  // namespace qnn_llama

@@ -95,6 +95,10 @@ int Generator::prefill(bool needs_logits) {
       std::mismatch(ids_.begin(), ids_.end(), cached.begin(), cached.end()).first - ids_.begin());
   if (needs_logits) common = std::min(common, size - 1);  // logits come only from a step
   if (request_.on_logits) common = 1;
+  const int scored = static_cast<int>(extras_->scored);
+  const bool scoring = extras_->on_prompt_token && scored < size;
+  if (scoring) common = std::min(common, scored - 1);
+  if (scoring && scored == 1) score(engine_.prefix_logits(), 1);
   engine_.truncate(std::clamp(common, 1, planner_.max_past()));
   reply_.cached_tokens = engine_.past();
 
@@ -104,6 +108,7 @@ int Generator::prefill(bool needs_logits) {
     engine_.run(chunk, &ids_[engine_.past()]);
     engine_.keep(chunk.count);
     if (request_.on_logits) report_logits(chunk.count);
+    if (scoring) score_step(chunk.count);
   }
   return chunk.count - 1;
 }
@@ -119,6 +124,21 @@ void Generator::report_logits(int count) {
       refused_ = request_.on_logits(request_.user, float_logits_.data(), format.count) != 0;
     }
   }
+}
+
+// Each row of the latest step scores the token after it.
+void Generator::score_step(int count) {
+  const int next = engine_.past() - count + 1;  // the position that row 0 scores
+  const int end = std::min(count, int(ids_.size()) - next);
+  for (int done = std::max(int(extras_->scored) - next, 0); done < end && !cancelled();) {
+    const int rows = engine_.run_head(done, end - done);
+    for (int row = 0; row < rows; ++row, ++done) score(engine_.logits(row), next + done);
+  }
+}
+
+void Generator::score(const uint16_t* logits, int position) {
+  logprobs_.read(logits, nullptr, *extras_->top_logprobs);
+  extras_->on_prompt_token(describe(ids_[position], {}));
 }
 
 // Feeds the newest token and a tree of guesses after it. Every token is still drawn from the logits
@@ -183,13 +203,13 @@ Generator::Stop Generator::accept(int row) {
   return limit();
 }
 
+DrawnToken Generator::describe(int32_t id, std::string_view text) const {
+  if (!extras_->top_logprobs) return {id, text};
+  return {id, text, logprobs_.of(id), logprobs_.top().data(), logprobs_.top().size()};
+}
+
 void Generator::report(int32_t id, std::string_view text) {
-  if (!extras_->on_token) return;
-  DrawnToken token{id, text};
-  if (extras_->top_logprobs) {
-    token = {id, text, logprobs_.of(id), logprobs_.top().data(), logprobs_.top().size()};
-  }
-  refused_ = !extras_->on_token(token);
+  if (extras_->on_token) refused_ = !extras_->on_token(describe(id, text));
 }
 
 // Why no further token may be drawn, if so.

@@ -45,9 +45,12 @@ class Generator {
   void check(const std::vector<int32_t>& prompt) const;
   int prefill(bool needs_logits);
   void report_logits(int count);
+  void score_step(int count);
+  void score(const uint16_t* logits, int position);
   Stop decode_step();
   const Step& plan_decode(Tree& tree);
   Stop accept(int row);
+  DrawnToken describe(int32_t id, std::string_view text) const;
   void report(int32_t id, std::string_view text);
   Stop limit() const;
   void emit(std::string_view text);

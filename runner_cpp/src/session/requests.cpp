@@ -50,8 +50,12 @@ std::vector<int32_t> Session::request_prompt(const ChatRequest& request) const {
   return encode_chat(Json::array(std::move(messages)), request.tools, options);
 }
 
-std::string Session::complete(std::string_view json, const ChunkCallback& on_chunk) {
+std::string Session::complete(std::string_view text, const ChunkCallback& on_chunk) {
   const Cancellation::Turn turn(cancellation_);
+  const Json json = parse_request(text);
+  if (json.is_object() && json.find("prompt") && !json.find("messages")) {
+    return complete_text(json, on_chunk, turn.cancelled);
+  }
   if (!chat()) {
     throw Error(Code::kInvalidArgument,
                 model_->chat ? "a raw session takes no chat request"
@@ -59,7 +63,7 @@ std::string Session::complete(std::string_view json, const ChunkCallback& on_chu
                 model_->chat ? "open it without raw mode (--raw)" : "give it text to complete");
   }
   qnn_llama_request settings = default_request();
-  ChatRequest request = ChatRequest::parse(json, settings.sampling);
+  ChatRequest request = ChatRequest::read(json, settings.sampling);
   settings.sampling = request.sampling;
   settings.max_tokens = request.max_tokens;
 

@@ -9,6 +9,7 @@
 
 #include "chat/completion.h"
 #include "chat/request.h"
+#include "chat/text_completion.h"
 #include "engine/program.h"
 #include "generate/generator.h"
 #include "model/model.h"
@@ -34,8 +35,8 @@ class Session {
   // With the model's own sampling, a random seed and no token limit.
   qnn_llama_request default_request() const;
   qnn_llama_reply generate(const qnn_llama_request& request);
-  // Answers a chat request. It shares only the cache with the turns of generate().
-  std::string complete(std::string_view json, const ChunkCallback& on_chunk);
+  // Answers a chat or text request. It shares only the cache with the turns of generate().
+  std::string complete(std::string_view text, const ChunkCallback& on_chunk);
   void cancel() { cancellation_.request(); }
   void reset();
   void save(const std::string& path);
@@ -52,6 +53,9 @@ class Session {
   qnn_llama_reply run_turn(qnn_llama_request request, const std::atomic<bool>& cancelled);
   qnn_llama_reply answer(const qnn_llama_request& request, bool continuation,
                          const std::atomic<bool>& cancelled, const Extras& extras = {});
+  std::string complete_text(const Json& json, const ChunkCallback& on_chunk,
+                            const std::atomic<bool>& cancelled);
+  size_t reuse_scores(int top_logprobs);
   void keep_sequence(const qnn_llama_reply& reply);
   void trim_cache();
   Engine& engine();
@@ -64,6 +68,8 @@ class Session {
   Conversation conversation_;
   std::optional<std::string> own_system_prompt_;  // outranks that of a restored conversation
   std::vector<int32_t> prompt_;
+  std::vector<ScoredToken> scores_;  // of the latest prompt that was scored, with its prefix
+  int scores_top_ = 0;               // the alternatives that each of them has
   std::string notes_;
   Cancellation cancellation_;
 };
