@@ -4,6 +4,7 @@ import signal
 
 import pytest
 from tiny import tiny_checkpoint
+from tool_support import export_tool_model
 
 from llm.export import export
 
@@ -52,3 +53,8 @@ def tiny_pte(tmp_path_factory, tiny_model):
         return built[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tool_pte(tmp_path_factory):
+    return export_tool_model(tmp_path_factory.mktemp("tools"))

@@ -16,7 +16,9 @@ from llm.planning.recipe import shipped
 from llm.planning.speed import describe, step_costs
 
 
-@pytest.mark.parametrize("command", ["export", "eval", "info", "run", "bench", "tune", "deploy"])
+@pytest.mark.parametrize(
+    "command", ["export", "eval", "info", "run", "bench", "tune", "deploy", "serve"]
+)
 def test_help_has_an_example_and_waits_for_no_torch(command):
     done = llm(command, "--help", python=["-X", "importtime"])
     assert f"example:\n  python -m llm.{command} " in done.stdout

@@ -66,12 +66,22 @@ class RemoteRunner:
             console.say(f"error: {known}")
         return status
 
+    def replacing(self, name: str, args: list[str]) -> contextlib.AbstractContextManager[list[str]]:
+        """Yields the local command of a run. It first ends any earlier run of that name, which a
+        dropped link may have left with the model loaded."""
+        with contextlib.suppress(UserError):
+            self._finish(self._folder(name), {})
+        return self._job(args, {}, {}, name)
+
+    def _folder(self, name: str) -> str:
+        return f"{self.device.folder}/.job-{name}"
+
     @contextlib.contextmanager
     def _job(
-        self, args: list[str], send: Mapping[str, Path], fetch: Mapping[str, Path]
+        self, args: list[str], send: Mapping[str, Path], fetch: Mapping[str, Path], job: str = ""
     ) -> Iterator[list[str]]:
         """Yields the local command that runs the job."""
-        folder = f"{self.device.folder}/.job-{secrets.token_hex(4)}"
+        folder = self._folder(job or secrets.token_hex(4))
         # The model is named again, in case another deployment has replaced the run script.
         arguments = shlex.join([f"../{SCRIPT}", "--model", f"../{self._model}", *args])
         self._link.shell("make a folder", f"mkdir -m 700 {quote(folder)}")
@@ -92,7 +102,8 @@ class RemoteRunner:
         """With no terminal, a runner outlives the adb or ssh that started it unless it is told."""
         script = [
             f"cd {quote(folder)} || exit",
-            '[ ! -f .pid ] || kill "$(cat .pid)" 2>/dev/null',
+            # After a reboot the number is another process's, which runs in another folder.
+            '[ -f .pid ] && [ "/proc/$(cat .pid)/cwd" -ef . ] && kill "$(cat .pid)" 2>/dev/null; :',
             *(f"[ ! -f ./{quote(name)} ] || echo wrote {i}" for i, name in enumerate(fetch)),
         ]
         written = self._link.shell("end the run", "\n".join(script), _CLEAN_UP_S)

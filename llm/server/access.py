@@ -1,0 +1,57 @@
+"""Who may call the server."""
+
+import ipaddress
+import os
+import re
+import secrets
+
+from fastapi import Request
+from fastapi.security.utils import get_authorization_scheme_param
+
+from llm.base import console
+from llm.server.errors import ApiError
+from llm.server.options import KEY_VARIABLE, Options
+
+
+def check_caller(request: Request, options: Options) -> None:
+    """Keeps web pages out, which a browser lets send requests even to loopback.
+
+    A page of another site names its origin. One whose own name has been pointed at this computer
+    (DNS rebinding) has that name as its Host. An address cannot be rebound, so any is accepted.
+    """
+    # Not request.url, which has the server's own address in place of a name that it cannot parse.
+    host = request.headers.get("host", "").lower()
+    name = re.sub(r":\d+$", "", host).strip("[]")
+    known = {each.lower() for each in ("localhost", options.host, *options.names)}
+    if name not in known and not _is_address(name):
+        message = f"'{name}' is not a name of this server: if it is, add --allow-host {name}"
+        raise ApiError(403, message, "host_not_allowed")
+    origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
+    foreign = origin is not None and origin.partition("://")[2] != host
+    if foreign or site in ("cross-site", "same-site"):
+        raise ApiError(403, "a web page may not call this server", "origin_not_allowed")
+
+
+def check_key(request: Request, options: Options) -> None:
+    if options.key is None:
+        return
+    scheme, given = get_authorization_scheme_param(request.headers.get("authorization"))
+    same = secrets.compare_digest(given.encode("latin-1"), os.fsencode(options.key.strip()))
+    if scheme.lower() != "bearer" or not same:
+        message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
+        raise ApiError(401, message, "invalid_api_key")
+
+
+def warn_if_open(address: str, key: str | None) -> None:
+    if key is None and not ipaddress.ip_address(address).is_loopback:
+        console.warn(
+            f"anyone who can reach {address} may use this server: set {KEY_VARIABLE} or --api-key"
+        )
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

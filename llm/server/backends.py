@@ -1,0 +1,59 @@
+"""Each backend is a command that runs the runner, so that all behave alike."""
+
+import contextlib
+import secrets
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from llm.artifact.manifest import Manifest
+from llm.base.native import runner_path
+from llm.device import open_runner
+from llm.device.runner_flags import split_flags
+from llm.errors import UserError
+
+BACKENDS = {
+    "htp": "the emulator, which takes seconds for each token; --backend sim is far faster",
+    "sim": "the simulation",
+    "device": "a phone or a board",
+}
+_SETTINGS = ("--system", "--system_prompt", "--stop")  # of the flags with text or a file
+_OTHER_WORK = ("--model", "--model_path", "--tokenize", "--version")
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    launch: Callable[[], AbstractContextManager[list[str]]]  # the command is good within it
+
+
+def runner_flags(given: Sequence[str]) -> list[str]:
+    """Those of a runner that answers each line of its input, and stores no client's text."""
+    taken, rest = split_flags(given)
+    refused = [flag for flag, _ in taken if flag not in _SETTINGS]
+    refused += [word for word in rest if word.partition("=")[0] in _OTHER_WORK]
+    if refused:
+        raise UserError(f"a server takes no {refused[0]}", "leave it out")
+    return ["--request=-", "--json", *(f"{flag}={value}" for flag, value in taken), *rest]
+
+
+def choose_backend(
+    name: str | None, pte: Path, manifest: Manifest, device: str | None, flags: list[str]
+) -> Backend:
+    name = name or ("device" if device else "htp" if manifest.target.emulator else "sim")
+    if name == "device":
+        job = f"server-{secrets.token_hex(4)}"
+        return Backend(name, lambda: _on_device(pte, device, flags, job))
+    if name == "sim":
+        command = [sys.executable, "-m", "llm.run", str(pte.absolute()), "--backend=sim"]
+    else:
+        command = [str(runner_path()), "--model", str(pte)]
+    return Backend(name, lambda: contextlib.nullcontext([*command, *flags]))
+
+
+@contextlib.contextmanager
+def _on_device(pte: Path, device: str | None, flags: list[str], job: str) -> Iterator[list[str]]:
+    with open_runner(pte, device) as runner, runner.replacing(job, flags) as command:
+        yield command

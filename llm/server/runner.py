@@ -1,0 +1,120 @@
+"""A `qnn_llama_runner --request - --json` that stays alive. docs/chat.md describes its lines."""
+
+import asyncio
+import contextlib
+import json
+from asyncio.subprocess import PIPE, Process
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from llm.base import console
+from llm.device.diagnosis import diagnose
+from llm.device.links import remote_status
+from llm.errors import UserError
+from llm.server.backends import Backend
+from llm.server.errors import ApiError
+
+PROBE = b'{"prompt": "", "max_tokens": 0}'  # runs no step
+_LONGEST_LINE = 2**31
+_KEPT_CHARS = 2**16  # of the runner's standard error
+_EXIT_S = 5
+
+
+class Runner:
+    """Its failures are UserErrors, after which it is stopped, and can be started again."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._remote = backend, backend.name == "device"
+        self._process: Process | None = None
+        self._loaded = False
+        self._errors = ""
+        # Reaching a device blocks. With one thread, a launch that is given up still gets undone.
+        self._launcher = ThreadPoolExecutor(1)
+        self._launched = contextlib.ExitStack()
+
+    @property
+    def ready(self) -> bool:
+        return self._loaded and self._process is not None and self._process.returncode is None
+
+    async def start(self) -> None:
+        """Returns once the model has loaded."""
+        await self.stop()
+        launch = self._launcher.submit(self._launched.enter_context, self._backend.launch())
+        # In a session of its own, a terminal's Ctrl-C reaches only the server, which then ends it.
+        self._process = await asyncio.create_subprocess_exec(
+            *await asyncio.wrap_future(launch),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE if self._remote else None,
+            limit=_LONGEST_LINE,
+            start_new_session=True,
+        )
+        self._errors = ""
+        self._watching = asyncio.create_task(self._watch(self._process))
+        try:
+            await anext(self.answer(PROBE))
+        except ApiError as error:
+            raise UserError(f"the runner cannot serve: {error}") from error
+        self._loaded = True
+
+    async def answer(self, request: bytes) -> AsyncIterator[dict[str, Any]]:
+        """Yields any chunks, and then the whole reply. A refusal is an ApiError."""
+        assert self._process and self._process.stdout
+        self._send(request)
+        while line := await self._process.stdout.readline():
+            try:
+                item = json.loads(line.decode(errors="replace"))
+            except ValueError:  # a login or a plugin may print too, and a lost link cuts a line
+                continue
+            if isinstance(item, dict) and "choices" in item:
+                whole = "runner" in item
+                yield item
+                if whole:
+                    return
+            elif isinstance(item, dict) and "error" in item:
+                raise ApiError.of_runner(item["error"])
+        raise await self._failure(self._process)
+
+    def cancel(self) -> None:
+        """Ends the latest request's reply, which must still be read."""
+        if self.ready:
+            self._send(b"cancel")
+
+    async def stop(self) -> None:
+        process, self._process, self._loaded = self._process, None, False
+        if process and process.stdin:
+            process.stdin.close()
+            with contextlib.suppress(ProcessLookupError):
+                process.terminate()
+        with contextlib.suppress(UserError):  # a device that is gone cannot be tidied
+            await asyncio.wrap_future(self._launcher.submit(self._launched.close))
+        if process:
+            await self._wait()
+
+    def _send(self, line: bytes) -> None:
+        assert self._process and self._process.stdin
+        self._process.stdin.write(line + b"\n")
+
+    async def _watch(self, process: Process) -> None:
+        """Until it ends. A device's messages are shown, and kept to explain a failure."""
+        while process.stderr and (line := await process.stderr.readline()):
+            text = line.decode(errors="replace")
+            self._errors = (self._errors + text)[-_KEPT_CHARS:]
+            console.say(text.rstrip())
+        await process.wait()
+
+    async def _wait(self) -> None:
+        """For a while only, since a daemon of adb or ssh may hold the pipes open."""
+        await asyncio.wait([self._watching], timeout=_EXIT_S)
+
+    async def _failure(self, process: Process) -> UserError:
+        await self._wait()
+        status, known = process.returncode, None
+        await self.stop()
+        if self._remote and status is not None:
+            status = remote_status(status)
+            known = diagnose(status, self._errors)
+        return known or UserError(
+            f"the runner ended with status {status}", "see its messages in the server's output"
+        )

@@ -1,0 +1,73 @@
+"""The server's life: listen, load the model, answer, and end the runner."""
+
+import asyncio
+import os
+import socket
+
+import uvicorn
+
+from llm.base import console
+from llm.errors import UserError
+from llm.server.access import warn_if_open
+from llm.server.app import make_app
+from llm.server.backends import Backend
+from llm.server.options import Options
+from llm.server.queue import Queue
+from llm.server.runner import Runner
+
+_GRACE_S = 5  # for clients to take their last lines
+
+
+def serve(backend: Backend, model: str, options: Options) -> None:
+    """Until Ctrl-C or SIGTERM. The port is taken first, since loading can take minutes."""
+    with _listen(options.host, options.port) as listener:
+        # asyncio does this only for its own sockets. Without it, each reply waits for an ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        warn_if_open(listener.getsockname()[0], options.key)
+        asyncio.run(_Server(backend, model, options).load_and_serve(listener))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise UserError(
+            f"cannot listen on port {port} of {host}: {reason}", "choose another --port or --host"
+        ) from error
+
+
+class _Server(uvicorn.Server):
+    """uvicorn raises its signal again once it has served, so all must end within `shutdown`."""
+
+    def __init__(self, backend: Backend, model: str, options: Options) -> None:
+        self._runner = Runner(backend)
+        self._queue = Queue(self._runner, options.queue)
+        config = uvicorn.Config(
+            make_app(self._queue, model, backend.name, options),
+            lifespan="off",
+            log_level="warning",
+            timeout_graceful_shutdown=_GRACE_S,
+        )
+        super().__init__(config)
+
+    async def load_and_serve(self, listener: socket.socket) -> None:
+        try:
+            await self._runner.start()
+            self._working = asyncio.create_task(self._queue.work())
+            await self.serve([listener])
+        finally:
+            await self._runner.stop()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            address, port, *_ = listener.getsockname()
+            console.say("ready      Ctrl-C ends the server. Its base URL:")
+            console.show(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._working.cancel()  # or uvicorn would wait for every reply in the queue
+        await super().shutdown(sockets)
+        await self._runner.stop()
