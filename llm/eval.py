@@ -1,5 +1,6 @@
 """Compares a .pte with its float model: SQNR, KL, top-1 agreement, perplexity and generated text.
 
+Several files are set side by side on the same text, with error bars.
 Exits with 3 if a threshold is missed.
 """
 
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from llm import device
-from llm.artifact.manifest import read_manifest
+from llm.artifact.manifest import Manifest, read_manifest
 from llm.base import cache, cli, console, files, noise
 from llm.base.plugins import load_plugins
 from llm.errors import UserError
@@ -43,10 +44,18 @@ def _share(text: str) -> float:
     return value
 
 
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError(f"'{text}' is not UTF-8") from None
+    return text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = cli.parser("eval", __doc__, "smollm2-135m.pte --report report.html")
     add = parser.add_argument
-    add("model", type=Path, metavar="X.pte")
+    add("models", type=Path, nargs="+", metavar="X.pte", help="more are compared with the first")
     add(
         "--backend",
         choices=TOKENS,
@@ -80,18 +89,20 @@ def _parser() -> argparse.ArgumentParser:
         type=_count,
         metavar="N",
         help=f"tokens of a reply; default: {GENERATE['sim']}, and none with --text or on the "
-        "emulator unless --prompt or --report asks for replies",
+        "emulator unless --prompt, --system or --report asks for replies",
     )
     add(
         "--prompt",
         dest="prompts",
+        type=_text,
         action="append",
         default=[],
         metavar="TEXT",
         help="to generate from; may be repeated",
     )
+    add("--system", type=_text, metavar="TEXT", help="for replies, and chats that have none")
 
-    add = parser.add_argument_group("thresholds").add_argument
+    add = parser.add_argument_group("thresholds, which every file must meet").add_argument
     add("--min-sqnr", type=_number, metavar="DB")
     add("--max-kl", type=_number, metavar="NATS")
     add("--min-top1", type=_share, metavar="SHARE", help="as in 0.95")
@@ -108,12 +119,18 @@ def _parser() -> argparse.ArgumentParser:
 def _arguments() -> argparse.Namespace:
     parser = _parser()
     args = parser.parse_args()
+    for flag in ("text", "calibration"):
+        if taken := [path for path in getattr(args, flag) if path.suffix.lower() == ".pte"]:
+            parser.error(f"--{flag} took {taken[0]} as text: name every .pte before --{flag}")
+    if args.backend == "device" and len(args.models) > 1:
+        parser.error("--backend device takes one file: compare builds with --backend sim or htp")
     if args.device and args.backend != "device":
         parser.error("--device needs --backend device")
     if args.backend == "sim" and (args.decode_tokens or args.min_agreement is not None):
         parser.error("--decode-tokens and --min-agreement need --backend htp or device")
     if args.generate is None:
-        wanted = args.prompts or args.report or not (args.text or args.backend == "htp")
+        asked = args.prompts or args.report or args.system is not None
+        wanted = asked or not (args.text or args.backend == "htp")
         args.generate = GENERATE[args.backend] if wanted else 0
     args.layers |= args.report is not None
     return args
@@ -123,9 +140,26 @@ def _filled(kind: type[T], args: argparse.Namespace) -> T:
     return kind(**{field.name: getattr(args, field.name) for field in fields(kind)})
 
 
+def _require_system_prompt(path: Path, manifest: Manifest) -> None:
+    """Refuses what the runner would."""
+    chat = manifest.text.chat
+    if chat is None:
+        raise UserError(
+            f"{path} holds a base model, which takes no system prompt", "leave out --system"
+        )
+    if not (chat["system"] if "template" in chat else "system" in chat["default"]["turns"]):
+        raise UserError(
+            f"the chat template of {path} takes no system prompt",
+            "leave out --system, and put the instructions into --prompt",
+        )
+
+
 def main() -> int:
     args = _arguments()
-    manifest = read_manifest(args.model, verify=True)
+    builds = [(path, read_manifest(path, verify=True)) for path in args.models]
+    if args.system is not None:
+        for build in builds:
+            _require_system_prompt(*build)
     if missing := [path for path in (*args.text, *args.calibration) if not path.exists()]:
         raise UserError(f"there is no file {missing[0]}", "check the path")
     files.require_utf8(args.checkpoint or "")
@@ -135,15 +169,16 @@ def main() -> int:
         with noise.logged():
             from llm.quality.evaluate import evaluate
             from llm.quality.report import render
+            from llm.quality.side_summary import side_summary
             from llm.quality.summary import summary
         load_plugins(args.plugins)
-        result = evaluate(args.model, manifest, _filled(Options, args))
-    result["missed"] = _filled(Gate, args).misses(result)
+        result = evaluate(builds, _filled(Options, args), _filled(Gate, args))
     if args.report:
         with files.whole(args.report) as partial:
             partial.write_text(render(result), encoding="utf-8", errors="replace")
         console.say(f"wrote      {args.report}")
-    console.show(json.dumps(result) if args.json else summary(result))
+    describe = side_summary if len(builds) > 1 else summary
+    console.show(json.dumps(result) if args.json else describe(result))
     for miss in result["missed"]:
         console.say(f"missed {miss}")
     return _MISSED if result["missed"] else 0

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from html.parser import HTMLParser
 
 import pytest
 from runner_support import rewritten
@@ -10,6 +11,20 @@ import llm.eval
 from llm.artifact.container import read_section
 from llm.artifact.manifest import read_manifest
 from llm.pipeline.reopen import reopen
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attrs}
+
+    def handle_data(self, data):
+        self.text += data
 
 
 def command(*arguments):

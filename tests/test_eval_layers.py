@@ -1,10 +1,8 @@
 """`--layers` and `--report`."""
 
-from html.parser import HTMLParser
-
 import pytest
 import torch
-from eval_support import command, evaluated, reopened, spoiled
+from eval_support import Page, command, evaluated, reopened, spoiled
 
 from llm.pipeline.quantized import Quantized
 from llm.quality.layers import tensor_errors
@@ -88,20 +86,6 @@ def test_loops_and_replies_that_do_not_stop_are_warned_of(tiny_pte):
     verdict = judge(settings, {"prefill": {"float_sim": {"kl": 0.0}}}, turns)
     loop, run_on = verdict["warnings"]
     assert "2 loops in sim" in loop and "3 runs on in sim" in run_on
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-        self.attributes |= {name for name, _ in attrs}
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_the_report_is_self_contained_and_keeps_text_as_text(tiny_pte, tmp_path, capfd):

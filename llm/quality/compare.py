@@ -1,8 +1,10 @@
 """Feeds the same text to float, simulation and HTP, and compares their logits pairwise."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,84 +20,129 @@ from llm.quality.text import Window
 _BATCH = 2048  # tokens that share one reading of the weights
 _ROWS = 256  # of logits in memory at once
 _BINS = 32  # of positions
+_BLOCKS, _SHORTEST_BLOCK = 16, 32  # of the text, for error bars: see margins.py
+
+_Logits = Callable[[slice], Tensor]  # gives those of some rows
+
+
+@dataclass(frozen=True)
+class Build:
+    simulation: Simulation
+    htp: Htp | None = None
+
+
+class Scores:
+    """One build's sums. Its headline pair is HTP against float, or else the simulation."""
+
+    def __init__(self, build: Build, windows: Sequence[Window]) -> None:
+        self._pair = "float_htp" if build.htp else "float_sim"
+        self._graphs: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+        self._files: dict[str, Tally] = defaultdict(Tally)
+        self._bins: dict[int, Tally] = defaultdict(Tally)
+        self._longest = max(len(window.ids) for window in windows)
+        self._width = -(-self._longest // _BINS)
+        self._tokens, self._done = sum(len(window.ids) for window in windows), 0
+        count = min(max(self._tokens // _SHORTEST_BLOCK, 1), _BLOCKS)
+        self.blocks = Tally().sums.repeat(count, 1)  # the headline's, in like runs of tokens
+
+    def add(self, graph: str, file: str, pairs: Mapping[str, Tensor]) -> None:
+        """`pairs` has the `row_terms` of one window."""
+        for pair, terms in pairs.items():
+            self._graphs[graph][pair].add(terms)
+        if graph != "prefill":
+            return
+        terms = pairs[self._pair]
+        self._files[file].add(terms)
+        for index, part in enumerate(terms.split(self._width)):
+            self._bins[index * self._width].add(part)
+        places = self._done + torch.arange(len(terms))
+        self.blocks.index_add_(0, places * len(self.blocks) // self._tokens, terms)
+        self._done += len(terms)
+
+    def figures(self) -> dict[str, Any]:
+        """The headline figures, and their breakdowns."""
+        return {
+            **self._graphs["prefill"][self._pair].figures(),
+            "graphs": {
+                graph: {pair: tally.figures() for pair, tally in pairs.items()}
+                for graph, pairs in self._graphs.items()
+            },
+            "files": {name: tally.figures() for name, tally in self._files.items()},
+            "positions": [
+                {"first": at + 1, "last": min(at + self._width, self._longest), **tally.figures()}
+                for at, tally in self._bins.items()
+            ],
+        }
 
 
 def compare(
+    reference: Reference, simulation: Simulation, windows: Sequence[Window], stage: str = "compare"
+) -> dict[str, Any]:
+    """The figures of one simulation against float."""
+    return score(reference, [Build(simulation)], windows, stage=stage)[0].figures()
+
+
+def score(
     reference: Reference,
-    simulation: Simulation,
+    builds: Sequence[Build],
     windows: Sequence[Window],
-    htp: Htp | None = None,
     decode_tokens: int = 0,
     stage: str = "compare",
-) -> dict[str, Any]:
-    """The figures of HTP against float, or else of the simulation, and their breakdowns.
+) -> list[Scores]:
+    """The builds go through the text in step, so that float runs once for all of them.
 
     All windows go through the prefill graph, and `decode_tokens` of them through the others too.
     """
-    chosen = "float_htp" if htp else "float_sim"
-    graphs: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
-    files: dict[str, Tally] = defaultdict(Tally)
-    bins: dict[int, Tally] = defaultdict(Tally)
-    longest = max(len(window.ids) for window in windows)
-    width = -(-longest // _BINS)
+    scores = [Scores(build, windows) for build in builds]
+    graphs = [build.htp.graphs if build.htp else ["prefill"] for build in builds]
+    states = _hidden_states([reference, *(build.simulation for build in builds)], windows)
+    for window, (ideal, *reals) in console.progress(states, stage, len(windows)):
+        decoded = window.ids[:decode_tokens]
+        decode_tokens -= len(decoded)
+        for graph in dict.fromkeys(itertools.chain(*graphs)):
+            ids = window.ids if graph == "prefill" else decoded
+            having = [i for i, own in enumerate(graphs) if ids and graph in own]
+            sources = [_sources(builds[i], reals[i], ids, graph) for i in having]
+            terms = _pairwise(functools.partial(_logits, reference, ideal), sources, ids)
+            for i, pairs in zip(having, terms, strict=True):
+                scores[i].add(graph, window.file, pairs)
+    return scores
 
-    def score(ids: Sequence[int], graph: str, ideal: Tensor, real: Tensor) -> Tensor:
-        """Adds to each pair of `graph`, and returns the terms of the chosen one."""
-        sources = {
-            "float": lambda rows: reference.logits(ideal[rows]),
-            "sim": lambda rows: simulation.logits(real[rows]),
-        }
-        terms = _pairwise(sources | ({"htp": htp.logits(ids, graph)} if htp else {}), ids)
-        for pair, own in terms.items():
-            graphs[graph][pair].add(own)
-        return terms[chosen]
 
-    states = _hidden_states(reference, simulation, windows)
-    for window, ideal, real in console.progress(states, stage, len(windows)):
-        terms = score(window.ids, "prefill", ideal, real)
-        files[window.file].add(terms)
-        for index, part in enumerate(terms.split(width)):
-            bins[index * width].add(part)
-        if htp and (ids := window.ids[:decode_tokens]):
-            decode_tokens -= len(ids)
-            for graph in htp.graphs:
-                if graph != "prefill":
-                    score(ids, graph, ideal, real)
+def _logits(model: Reference | Simulation, hidden: Tensor, rows: slice) -> Tensor:
+    return model.logits(hidden[rows])
 
-    return {
-        **graphs["prefill"][chosen].figures(),
-        "graphs": {
-            graph: {pair: tally.figures() for pair, tally in pairs.items()}
-            for graph, pairs in graphs.items()
-        },
-        "files": {name: tally.figures() for name, tally in files.items()},
-        "positions": [
-            {"first": start + 1, "last": min(start + width, longest), **tally.figures()}
-            for start, tally in bins.items()
-        ],
-    }
+
+def _sources(build: Build, hidden: Tensor, ids: Sequence[int], graph: str) -> dict[str, _Logits]:
+    on_htp = {"htp": build.htp.logits(ids, graph)} if build.htp else {}
+    return {"sim": functools.partial(_logits, build.simulation, hidden), **on_htp}
 
 
 def _pairwise(
-    sources: Mapping[str, Callable[[slice], Tensor]], ids: Sequence[int]
-) -> dict[str, Tensor]:
-    """The `row_terms` of each pair of sources, which give the logits of some rows at a time."""
+    ideal: _Logits, builds: Sequence[Mapping[str, _Logits]], ids: Sequence[int]
+) -> list[dict[str, Tensor]]:
+    """For each build, the `row_terms` of each pair among float and its own sources."""
     following = torch.tensor([*ids[1:], -1])
-    terms = defaultdict(list)
+    terms: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in builds]
     for start in range(0, len(ids), _ROWS):
         rows = slice(start, min(start + _ROWS, len(ids)))
-        logits = {name: read(rows) for name, read in sources.items()}
-        for a, b in itertools.combinations(logits, 2):
-            terms[f"{a}_{b}"].append(row_terms(logits[a], logits[b], following[rows]))
-        del logits  # before the next are made
-    return {pair: torch.cat(parts) for pair, parts in terms.items()}
+        shared = ideal(rows)
+        for sources, own in zip(builds, terms, strict=True):
+            logits = {"float": shared} | {name: read(rows) for name, read in sources.items()}
+            for a, b in itertools.combinations(logits, 2):
+                own[f"{a}_{b}"].append(row_terms(logits[a], logits[b], following[rows]))
+            del logits  # before the next are made
+        del shared
+    return [{pair: torch.cat(parts) for pair, parts in own.items()} for own in terms]
 
 
 def _hidden_states(
-    reference: Reference, simulation: Simulation, windows: Sequence[Window]
-) -> Iterator[tuple[Window, Tensor, Tensor]]:
+    models: Sequence[Reference | Simulation], windows: Sequence[Window]
+) -> Iterator[tuple[Window, tuple[Tensor, ...]]]:
+    """Each window, with each model's input to its head."""
     count = max(1, _BATCH // max(len(window.ids) for window in windows))
     for start in range(0, len(windows), count):
         batch = windows[start : start + count]
         ids = [list(window.ids) for window in batch]
-        yield from zip(batch, reference.hidden(ids), simulation.hidden(ids), strict=True)
+        states = zip(*(model.hidden(ids) for model in models), strict=True)
+        yield from zip(batch, states, strict=True)

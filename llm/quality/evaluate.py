@@ -1,7 +1,8 @@
 """An evaluation from end to end."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,16 @@ from llm.pipeline.reopen import build_twin, reopen
 from llm.pipeline.simulation import Simulation
 from llm.qnn.socs import find_soc
 from llm.quality import advice, host
-from llm.quality.compare import compare
-from llm.quality.generation import generate, make_prompts
+from llm.quality.compare import Build, score
+from llm.quality.gate import Gate
+from llm.quality.generation import generate, greedy
 from llm.quality.htp import Htp
+from llm.quality.inputs import Inputs, Opened, shared_inputs
 from llm.quality.layers import tensor_errors
-from llm.quality.options import DECODE_TOKENS, TOKENS, Options
+from llm.quality.options import DECODE_TOKENS, Options
 from llm.quality.outlook import outlook
 from llm.quality.reference import Reference
-from llm.quality.text import read_windows, window_length
+from llm.quality.side_by_side import Evaluated, float_model, side_by_side
 from llm.quality.verdict import judge
 
 _PLACES = {"sim": "the simulation", "htp": "the HTP emulator", "device": "a device"}
@@ -30,29 +33,64 @@ _LOWERING = (
 )
 
 
-def evaluate(path: Path, manifest: Manifest, options: Options) -> dict[str, Any]:
+def evaluate(
+    files: Sequence[tuple[Path, Manifest]], options: Options, gate: Gate
+) -> dict[str, Any]:
     """The result that docs/evaluation.md describes. The caller keeps the cache in use."""
-    backend, text = options.backend, manifest.text
-    if backend == "htp":
+    if options.backend == "htp":
         native.runner_path()  # its absence should not wait for the long work
-    simulation = reopen(path, manifest, options.checkpoint, options.calibration)
-    model = simulation.quantized.model
-    length = window_length(model, options.window)
-    windows = read_windows(model, options.text, length, options.tokens or TOKENS[backend])
-    if (count := sum(len(window.ids) for window in windows)) < (options.tokens or 0):
-        console.warn(f"the text has only {count:,} tokens")
-    prompts = []
-    if options.generate:
-        prompts = make_prompts(model, bool(text.chat), options.prompts, options.generate)
-        if backend == "htp" and not options.prompts:
-            del prompts[1:]
-    decode = DECODE_TOKENS[backend] if options.decode_tokens is None else options.decode_tokens
+
+    def announce(path: Path) -> None:
+        if len(files) > 1:
+            console.say(f"build      {path}")
+
+    opened = []
+    for path, manifest in files:
+        announce(path)
+        simulation = reopen(path, manifest, options.checkpoint, options.calibration)
+        opened.append(Opened(path, manifest, simulation))
+    inputs = shared_inputs(opened, options)
+    windows, prompts = inputs.windows, inputs.prompts
+    decode = options.decode_tokens
+    decode = DECODE_TOKENS[options.backend] if decode is None else decode
     longest = max([len(w.ids) for w in windows] + [len(p.ids) + p.tokens for p in prompts])
 
-    reference = Reference(model)
-    with _open_htp(path, manifest, simulation, options, 1 + longest) as htp:
-        result = compare(reference, simulation, windows, htp, decode)
-        generation = generate(reference, simulation, htp, prompts, text) if prompts else []
+    # The builds of one float model run together, and keep their place among the files.
+    groups: dict[object, dict[int, Opened]] = defaultdict(dict)
+    for i, own in enumerate(opened):
+        groups[float_model(own.manifest)][i] = own
+    done = {}
+    for group in groups.values():
+        first = next(iter(group.values()))
+        reference = Reference(first.simulation.quantized.model)
+        with contextlib.ExitStack() as stack:
+            builds = [
+                Build(own.simulation, stack.enter_context(_open_htp(*own, options, 1 + longest)))
+                for own in group.values()
+            ]
+            scores = score(reference, builds, windows, decode)
+            ideal = greedy(reference, prompts, first.manifest.text, "float text") if prompts else []
+            for (i, own), build, sums in zip(group.items(), builds, scores, strict=True):
+                announce(own.path)
+                generation = generate(ideal, build, prompts, own.manifest.text) if prompts else []
+                result = _judged(own, sums.figures(), generation, inputs, options)
+                result["missed"] = gate.misses(result)
+                done[i] = Evaluated(own.path, own.manifest, result, sums.blocks)
+    if len(done) == 1:
+        return done[0].result
+    return side_by_side([done[i] for i in sorted(done)], _subject(options))
+
+
+def _judged(
+    opened: Opened,
+    result: dict[str, Any],
+    generation: list[dict[str, Any]],
+    inputs: Inputs,
+    options: Options,
+) -> dict[str, Any]:
+    """One build's figures with their verdict, and what ran."""
+    path, manifest, simulation = opened
+    model, windows = simulation.quantized.model, inputs.windows
     verdict = judge(model.settings, result["graphs"], generation)
     verdict["advice"] = []
     errors = []
@@ -66,24 +104,32 @@ def evaluate(path: Path, manifest: Manifest, options: Options) -> dict[str, Any]
     if "lowering" in verdict["faults"]:
         verdict["advice"].append(_LOWERING)
 
-    twin = _needs_twin(manifest, backend)
-    texts = list(dict.fromkeys(map(str, options.text)))
+    twin = _needs_twin(manifest, options.backend)
     layers = [{"name": e.name, "order": i, **asdict(e)} for i, e in enumerate(errors)]
     return result | {
         "title": f"{path.name}, from {model.checkpoint.source}, {model.settings.scheme} with a "
-        f"cache of {model.settings.kv_bits} bits for {manifest.target.soc}: {_PLACES[backend]} "
-        f"against float on {', '.join(texts) or 'the held-out text'}"
+        f"cache of {model.settings.kv_bits} bits for {manifest.target.soc}: {_subject(options)}"
         + (", on an emulator twin of this device build" if twin else ""),
         "file": str(path),
         "checkpoint": model.checkpoint.source,
-        "text": texts,
-        "backend": backend,
+        "text": _texts(options),
+        "backend": options.backend,
         "twin": twin,
-        "window": length,
+        "window": inputs.window,
         "generation": generation,
         "layers": sorted(layers, key=lambda error: error["alone_db"]),
         "verdict": verdict,
     }
+
+
+def _texts(options: Options) -> list[str]:
+    return list(dict.fromkeys(map(str, options.text)))
+
+
+def _subject(options: Options) -> str:
+    text = ", ".join(_texts(options)) or "the held-out text"
+    system = "" if options.system is None else ", with a system prompt"
+    return f"{_PLACES[options.backend]} against float on {text}{system}"
 
 
 def _needs_twin(manifest: Manifest, backend: str) -> bool:

@@ -12,7 +12,7 @@ from llm.corpus.rendering import without_prefix
 from llm.errors import UserError
 from llm.pipeline.model import Model
 from llm.pipeline.simulation import Simulation
-from llm.quality.htp import Htp
+from llm.quality.compare import Build
 from llm.quality.reference import Reference
 from llm.text.chat_template import Chat, Template, conversation
 
@@ -33,38 +33,38 @@ class Prompt:
     tokens: int  # that the reply may have
 
 
-def make_prompts(model: Model, chat: bool, texts: Sequence[str], tokens: int) -> list[Prompt]:
-    """With no `texts`, those of our own prompts that fit the context."""
+def make_prompts(
+    model: Model, chat: bool, texts: Sequence[str], tokens: int, system: str | None = None
+) -> list[Prompt]:
+    """With no `texts` or `system`, those of our own prompts that fit the context."""
     tokenizer, context = model.checkpoint.tokenizer(), max(model.settings.context)
     prompts = []
     for text in texts or (_QUESTIONS if chat else _OPENINGS):
         rendered = text
         if chat:
-            rendered = Template(tokenizer).render(Chat(conversation("u", [text]), thinking=False))
+            turns = (
+                conversation("u", [text]) if system is None else conversation("su", [system, text])
+            )
+            rendered = Template(tokenizer).render(Chat(turns, thinking=False))
         ids = without_prefix(tokenizer.encode(rendered, add_special_tokens=False), model.prefix_id)
         room = context - 1 - len(ids)
         if ids and room > 0:
             prompts.append(Prompt(text, ids, min(tokens, room)))
-        elif texts:
+        elif texts or system:
+            flags = "--system and --prompt together" if system else "--prompt"
             raise UserError(
                 f"a prompt has {len(ids)} tokens, and the context holds {context}",
-                f"give --prompt from 1 to {context - 2} tokens, the chat format included",
+                f"give {flags} from 1 to {context - 2} tokens, the chat format included",
             )
     return prompts
 
 
 def generate(
-    reference: Reference,
-    simulation: Simulation,
-    htp: Htp | None,
-    prompts: Sequence[Prompt],
-    text: TextRecord,
+    ideal: list[list[int]], build: Build, prompts: Sequence[Prompt], text: TextRecord
 ) -> list[dict[str, Any]]:
-    """Each prompt with each backend's reply."""
-    outputs = {
-        "float": greedy(reference, prompts, text, "float text"),
-        "sim": greedy(simulation, prompts, text, "sim text"),
-    }
+    """Each prompt with each backend's reply. `ideal` has the float model's."""
+    simulation, htp = build.simulation, build.htp
+    outputs = {"float": ideal, "sim": greedy(simulation, prompts, text, "sim text")}
     if htp:
         turns = console.progress(prompts, "HTP text")
         outputs["htp"] = [htp.generate(prompt.ids, prompt.tokens) for prompt in turns]

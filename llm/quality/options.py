@@ -23,6 +23,7 @@ class Options:
     decode_tokens: int | None = None
     generate: int = 0
     prompts: Sequence[str] = ()
+    system: str | None = None
     layers: bool = False
     checkpoint: str | None = None
     calibration: Sequence[Path] = ()

@@ -3,12 +3,12 @@
 import itertools
 import math
 import re
-from importlib import resources
 from typing import Any
 
 import jinja2
 
-from llm.quality import summary
+from llm.errors import printable
+from llm.quality import side_summary, summary
 from llm.quality.generation import divergence
 from llm.quality.summary import Result
 from llm.quality.verdict import headline
@@ -19,20 +19,26 @@ _DECADES = 2  # at least, on the chart's axis
 
 
 def render(result: Result) -> str:
+    """Of one build, or of several side by side."""
     environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("llm.quality", "pages"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
     )
-    environment.filters["colour"] = _colour
-    source = (resources.files("llm.quality") / "report.html.jinja").read_text("utf-8")
-    return environment.from_string(source).render(
-        result=result,
+    environment.filters.update(colour=_colour, printable=printable)
+    environment.globals.update(
         summary=summary,
-        headline=headline(result["verdict"]),
-        maps={key: _heat_map(result, key) for key in ("alone_db", "accumulated_db")},
+        side=side_summary,
+        headline=headline,
+        heat_map=_heat_map,
         legend=range(_RAMP[0][0], _RAMP[-1][0] + 1, 5),
-        chart=_chart(result),
-        turns=[_turn(turn) for turn in result["generation"]],
+        chart=_chart,
+        intervals=_intervals,
+        shared_start=_shared_start,
     )
+    return environment.get_template("report.html.jinja").render(result=result)
 
 
 def _colour(db: float) -> str:
@@ -85,12 +91,22 @@ def _chart(result: Result) -> dict[str, Any]:
     }
 
 
-def _turn(turn: Result) -> dict[str, Any]:
-    """Each reply cut where it leaves the float one."""
-    ideal = turn["replies"]["float"]["text"]
-    replies = []
-    for backend, reply in turn["replies"].items():
-        shared = reply["text"][: len(ideal)][: divergence(ideal, reply["text"])]
-        name, notes = summary.BACKENDS[backend], summary.reply_notes(reply)
-        replies.append((name, shared, reply["text"][len(shared) :], notes))
-    return {"prompt": turn["prompt"], "replies": replies}
+def _intervals(result: Result, part: str, key: str) -> dict[str, Any]:
+    """The builds' error bars on an axis that holds zero. Places on it are percentages."""
+    found = [(build["name"], build[part][key]) for build in result["builds"] if build[part]]
+    spans = [
+        [(estimate["value"] or 0) + side * (estimate["margin"] or 0) for side in (-1, 0, 1)]
+        for _, estimate in found
+    ]
+    low, high = min(0, *itertools.chain(*spans)), max(0, *itertools.chain(*spans))
+
+    def place(value: float) -> float:
+        return round(100 * (value - low) / (high - low), 1) if high > low else 50
+
+    rows = [(*row, *map(place, span)) for row, span in zip(found, spans, strict=True)]
+    return {"zero": place(0), "rows": rows}
+
+
+def _shared_start(text: str, ideal: str) -> str:
+    """A reply up to where it leaves the float one."""
+    return text[: len(ideal)][: divergence(ideal, text)]

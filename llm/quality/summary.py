@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from llm.base import console
 from llm.errors import printable
@@ -15,6 +15,11 @@ FILE_COLUMNS = ("text", "tokens", "SQNR dB", "KL", "top-1", "perplexity", "in fl
 PAIR_COLUMNS = ("pair", *FILE_COLUMNS[1:5])
 TENSOR_COLUMNS = ("tensor", "bits", "alone dB", "accumulated dB", "clipped")
 _WORST = 10
+
+
+class Turn(NamedTuple):
+    prompt: str
+    replies: list[tuple[str, Result, Result]]  # a name, the reply, and its float model's
 
 
 def one_line(figures: Result) -> str:
@@ -32,12 +37,12 @@ def cells(figures: Result) -> list[str]:
         f"{figures['sqnr_db']:.1f}",
         f"{figures['kl']:#.3g}",
         f"{figures['top1']:.1%}",
-        _perplexity(figures["ppl"]),
-        _perplexity(figures["ppl_float"]),
+        perplexity(figures["ppl"]),
+        perplexity(figures["ppl_float"]),
     ]
 
 
-def _perplexity(value: float | None) -> str:
+def perplexity(value: float | None) -> str:
     return "-" if value is None else format(value, ",.2f" if value < 1e6 else ".2e")
 
 
@@ -72,6 +77,19 @@ def reply_notes(reply: Result) -> str:
     return ", ".join(notes)
 
 
+def turns(result: Result) -> Iterator[Turn]:
+    for turn in result["generation"]:
+        own = turn["replies"]
+        yield Turn(turn["prompt"], [(BACKENDS[name], own[name], own["float"]) for name in own])
+
+
+def turn_lines(turn: Turn) -> list[str]:
+    lines = [f"> {_quoted(turn.prompt)}"]
+    for name, reply, _ in turn.replies:
+        lines += [f"  {name} ({reply_notes(reply)})", f"    {_quoted(reply['text'])}"]
+    return lines
+
+
 def summary(result: Result) -> str:
     return "\n\n".join("\n".join(lines) for lines in _paragraphs(result))
 
@@ -82,14 +100,7 @@ def _paragraphs(result: Result) -> Iterator[list[str]]:
         yield [console.table(PAIR_COLUMNS, *pair_rows(result))]
     if rows := file_rows(result):
         yield [console.table(FILE_COLUMNS, *rows)]
-    for turn in result["generation"]:
-        lines = [f"> {_quoted(turn['prompt'])}"]
-        for backend, reply in turn["replies"].items():
-            lines += [
-                f"  {BACKENDS[backend]} ({reply_notes(reply)})",
-                f"    {_quoted(reply['text'])}",
-            ]
-        yield lines
+    yield from map(turn_lines, turns(result))
     if result["layers"]:
         yield [console.table(TENSOR_COLUMNS, *worst_rows(result))]
         yield [

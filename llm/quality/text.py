@@ -9,6 +9,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from llm.corpus import rendering
+from llm.corpus.document import Document, Message
 from llm.corpus.files import RECORD_SUFFIXES, held_out_files, read_documents
 from llm.corpus.reading import read_text
 from llm.errors import UserError
@@ -36,13 +37,14 @@ def window_length(model: Model, wanted: int | None = None) -> int:
 
 
 def read_windows(
-    model: Model, files: Sequence[Path], length: int, tokens: int | None
+    model: Model, files: Sequence[Path], length: int, tokens: int | None, system: str | None = None
 ) -> list[Window]:
     """From the start of each file, or of the held-out ones: `tokens` in all, else everything."""
     paths = list(dict.fromkeys(files)) or held_out_files()
     windows = []
     for path in paths:
-        own = list(_first(_windows(model, path, str(path) if files else path.stem, length), tokens))
+        name = str(path) if files else path.stem
+        own = list(_first(_windows(model, path, name, length, system), tokens))
         if not own:
             raise UserError(f"{path} holds no text")
         windows += own
@@ -73,11 +75,14 @@ def _first(windows: Iterable[Window], tokens: int | None) -> Iterator[Window]:
         tokens = tokens and tokens - len(window.ids)
 
 
-def _windows(model: Model, path: Path, name: str, length: int) -> Iterator[Window]:
+def _windows(
+    model: Model, path: Path, name: str, length: int, system: str | None
+) -> Iterator[Window]:
     tokenizer, prefix = model.checkpoint.tokenizer(), model.prefix_id
     documents: Iterable[Iterable[int]]
     if path.suffix.lower() in RECORD_SUFFIXES:
-        documents = (rendering.encode(d, tokenizer, prefix) for d in read_documents([path]))
+        records = (_with_system(record, system) for record in read_documents([path]))
+        documents = (rendering.encode(record, tokenizer, prefix) for record in records)
     else:
         documents = [encode_stream(read_text(path), tokenizer)]
     for document in map(iter, documents):
@@ -86,6 +91,16 @@ def _windows(model: Model, path: Path, name: str, length: int) -> Iterator[Windo
             if not (ids := array("i", itertools.islice(rest, length))):
                 break
             yield Window(name, ids)
+
+
+def _with_system(document: Document, system: str | None) -> Document:
+    """As in the runner, a chat that starts with a system prompt of its own keeps that one."""
+    if system is None or isinstance(document, str):
+        return document
+    at = int(document[0]["role"] == "tools")
+    if any(turn["role"] == "system" for turn in document[: at + 1]):
+        return document
+    return (*document[:at], Message(role="system", content=system), *document[at:])
 
 
 def encode_stream(pieces: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[int]:
