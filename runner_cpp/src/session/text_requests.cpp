@@ -1,5 +1,6 @@
 // The part of Session that answers text requests.
 #include <algorithm>
+#include <utility>
 
 #include "chat/text_completion.h"
 #include "session/session.h"
