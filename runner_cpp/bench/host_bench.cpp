@@ -9,7 +9,7 @@
 #include <random>
 
 #include "../tests/text/sample.h"
-#include "base/json_writer.h"
+#include "base/json.h"
 #include "base/xxh64.h"
 #include "generate/block_maxima.h"
 #include "generate/generator.h"
@@ -155,14 +155,14 @@ void measure() {
       return (reply.decode_ms - 1000 * program.own_seconds) / reply.decode_steps;
     });
     const double tokens = (reply.output_count - 1.0) / reply.decode_steps;
-    return JsonValue::object({{"ms", ms}, {"tokens", tokens}});
+    return Json::object({{"ms", ms}, {"tokens", tokens}});
   };
   const double checksum = median([&] {
     const auto start = Clock::now();
     xxh64(zeros);
     return zeros.size() / seconds_since(start) / 1e9;
   });
-  const JsonValue figures = JsonValue::object({
+  const Json figures = Json::object({
       {"instructions", vector_instructions()},
       {"no_guess", step({0, 0, 1, 0, 1, 0}, false)},
       {"greedy", step({0, 0, 1, 0, 1, 0})},

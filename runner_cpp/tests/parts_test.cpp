@@ -1,6 +1,5 @@
 // The small parts: JSON, the checksum, the container and stop strings.
 #include "base/json.h"
-#include "base/json_writer.h"
 #include "base/xxh64.h"
 #include "check.h"
 #include "generate/reply_text.h"
@@ -21,9 +20,9 @@ TEST(json_reads_what_python_writes) {
 
   std::string bytes;
   for (int byte = 0; byte < 256; ++byte) bytes += char(byte);
-  CHECK(Json::parse(JsonValue(bytes).text()).string() == bytes);
-  const std::vector<JsonValue> items = {1, UINT64_MAX, -0.5, HUGE_VAL, true, "a", JsonValue()};
-  CHECK(JsonValue::object({{"k", JsonValue::array(items.begin(), items.end())}}).text() ==
+  CHECK(Json::parse(Json(bytes).text()).string() == bytes);
+  const std::vector<Json> items = {1, UINT64_MAX, -0.5, HUGE_VAL, true, "a", Json()};
+  CHECK(Json::object({{"k", Json::array(items.begin(), items.end())}}).text() ==
         R"({"k":[1,18446744073709551615,-0.5,null,true,"a",null]})");
 }
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/bytes.h"
-#include "base/json_writer.h"
+#include "base/json.h"
 #include "base/xxh64.h"
 #include "check.h"
 #include "text/sample.h"
@@ -142,30 +142,30 @@ std::string Spec::body() const {
 }
 
 std::string Spec::manifest() const {
-  const auto list = [](const std::vector<JsonValue>& items) {
-    return JsonValue::array(items.begin(), items.end());
+  const auto list = [](const std::vector<Json>& items) {
+    return Json::array(items.begin(), items.end());
   };
-  JsonValue::Members places;
+  Json::Members places;
   for (const auto& [name, bytes] : sections()) {
     const size_t offset = (places.size() + 1) * kPage;
-    places.emplace_back(name, JsonValue::object({{"offset", offset}, {"size", bytes.size()}}));
+    places.emplace_back(name, Json::object({{"offset", offset}, {"size", bytes.size()}}));
   }
-  std::vector<JsonValue> step_list, head_list;
+  std::vector<Json> step_list, head_list;
   for (const StepShape& step : steps) {
-    const JsonValue segment = JsonValue::object(
+    const Json segment = Json::object(
         {{"method", step_name(step)},
          {"inputs", list({"ids", "rows:positions", "mask", "k", "v", "section:positions"})},
          {"outputs", list({"k_new", "v_new", "hidden"})}});
-    step_list.push_back(JsonValue::object({{"tokens", step.tokens},
-                                           {"context", step.context},
-                                           {"slots", step.slots},
-                                           {"output", "hidden"},
-                                           {"segments", list({segment})}}));
+    step_list.push_back(Json::object({{"tokens", step.tokens},
+                                      {"context", step.context},
+                                      {"slots", step.slots},
+                                      {"output", "hidden"},
+                                      {"segments", list({segment})}}));
   }
   for (const int n : heads) {
-    head_list.push_back(JsonValue::object({{"tokens", n}, {"method", cat("head_", n)}}));
+    head_list.push_back(Json::object({{"tokens", n}, {"method", cat("head_", n)}}));
   }
-  return cat(R"({"sections":)", JsonValue::object(places).text(),
+  return cat(R"({"sections":)", Json::object(places).text(),
              R"(,"target":{"soc":"toy","htp":75,"qnn_version":"2.0.0","emulator":true},
       "text":{"prefix_id":1,"vocab_size":262,"sampling":{"top_k":0},"stop_ids":[)",
              stop_id, R"(],"chat":)", chat ? sample::kChat : "null", R"(},

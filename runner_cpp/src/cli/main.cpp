@@ -13,7 +13,7 @@
 
 #include "base/atomic_file.h"
 #include "base/error.h"
-#include "base/json_writer.h"
+#include "base/json.h"
 #include "cli/flags.h"
 #include "cli/npy_writer.h"
 #include "cli/report.h"

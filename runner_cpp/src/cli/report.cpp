@@ -3,7 +3,7 @@
 #include <iomanip>
 
 #include "base/error.h"
-#include "base/json_writer.h"
+#include "base/json.h"
 
 namespace qnn_llama {
 namespace {
@@ -16,10 +16,10 @@ double tokens_per_second(const qnn_llama_reply& reply) {
 }  // namespace
 
 std::string turn_json(const qnn_llama_reply& reply, double load_ms, uint64_t seed) {
-  const JsonValue json = JsonValue::object({
+  const Json json = Json::object({
       {"text", std::string_view(reply.text, reply.text_size)},
-      {"prompt_ids", JsonValue::array(reply.prompt_ids, reply.prompt_ids + reply.prompt_count)},
-      {"output_ids", JsonValue::array(reply.output_ids, reply.output_ids + reply.output_count)},
+      {"prompt_ids", Json::array(reply.prompt_ids, reply.prompt_ids + reply.prompt_count)},
+      {"output_ids", Json::array(reply.output_ids, reply.output_ids + reply.output_count)},
       {"stop_reason", qnn_llama_stop_reason_name(reply.stop_reason)},
       {"seed", seed},
       {"cached_tokens", reply.cached_tokens},

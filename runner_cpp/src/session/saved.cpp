@@ -9,7 +9,6 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json.h"
-#include "base/json_writer.h"
 #include "base/xxh64.h"
 
 namespace qnn_llama {
@@ -22,19 +21,19 @@ constexpr size_t kChecksumSize = sizeof(uint64_t);
 
 std::string to_json(const Conversation& conversation, const std::vector<int32_t>& cached) {
   const auto& [chat, system, turns, date, ids] = conversation;
-  std::vector<JsonValue> spoken;
+  std::vector<Json> spoken;
   for (const Turn& turn : turns) {
-    spoken.push_back(JsonValue::object({{"user", turn.user}, {"assistant", turn.assistant}}));
+    spoken.push_back(Json::object({{"user", turn.user}, {"assistant", turn.assistant}}));
   }
-  const JsonValue day = JsonValue::object(
+  const Json day = Json::object(
       {{"year", date.tm_year + 1900}, {"month", date.tm_mon + 1}, {"day", date.tm_mday}});
-  const JsonValue json = JsonValue::object({
+  const Json json = Json::object({
       {"chat", chat},
-      {"system_prompt", system ? JsonValue(*system) : JsonValue()},
-      {"turns", JsonValue::array(spoken.begin(), spoken.end())},
+      {"system_prompt", system ? Json(*system) : Json()},
+      {"turns", Json::array(spoken.begin(), spoken.end())},
       {"date", day},
-      {"ids", JsonValue::array(ids.begin(), ids.end())},
-      {"cached_ids", JsonValue::array(cached.begin(), cached.end())},
+      {"ids", Json::array(ids.begin(), ids.end())},
+      {"cached_ids", Json::array(cached.begin(), cached.end())},
   });
   return json.text();
 }

@@ -11,7 +11,6 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/json_writer.h"
 #include "text/tokenizer.h"
 
 static size_t allocations = 0;
@@ -41,7 +40,7 @@ std::string from_hex(const Json& json) {
 }
 
 std::string to_json(const std::vector<int32_t>& ids) {
-  return JsonValue::array(ids.begin(), ids.end()).text();
+  return Json::array(ids.begin(), ids.end()).text();
 }
 
 std::string encode(const Tokenizer& tokenizer, const Json& request) {
@@ -54,7 +53,7 @@ std::string encode(const Tokenizer& tokenizer, const Json& request) {
 std::string decode(const Tokenizer& tokenizer, const Json& request) {
   TextDecoder decoder(tokenizer);
   decoder.reset(request["continuation"].boolean());
-  std::vector<JsonValue> pieces;
+  std::vector<Json> pieces;
   for (const Json& id : request["decode"].array()) {
     const size_t before = allocations;
     const std::string_view piece = decoder.push(id.integer());
@@ -62,7 +61,7 @@ std::string decode(const Tokenizer& tokenizer, const Json& request) {
     pieces.push_back(piece);
   }
   pieces.push_back(decoder.flush());
-  return JsonValue::array(pieces.begin(), pieces.end()).text();
+  return Json::array(pieces.begin(), pieces.end()).text();
 }
 
 std::string seconds_to_encode(const Tokenizer& tokenizer, const Json& request) {
@@ -84,7 +83,7 @@ void serve(const char* tables_path) {
                     : request.find("decode") ? decode(tokenizer, request)
                                              : seconds_to_encode(tokenizer, request));
     } catch (const Error& error) {
-      std::cout << JsonValue(error.what()).text();
+      std::cout << Json(error.what()).text();
     }
     std::cout << '\n';
   }
