@@ -10,19 +10,35 @@
 namespace qnn_llama {
 namespace {
 
-// How much each source counts. They were fitted to replies of SmolLM2-135M and 360M, on other
-// prompts than the benchmark's. Halving or doubling any one costs about 1% of the tokens a step.
+// The weights below were fitted to replies of SmolLM2-135M and 360M, on other prompts than the
+// benchmark's.
 constexpr size_t kLongestNgram = 3, kLongestMatch = 16;
-constexpr float kLearntTrust[kLongestNgram + 1] = {0.5f, 6, 24, 12};  // by the n-gram's length
-constexpr float kStoredTrust[kLongestNgram + 1] = {1.6f, 0.6f, 2, 6};
-constexpr float kCopyTrust = 0.4f;  // times the square of the longest match
-constexpr float kDoubt = 0.3f;      // for all the tokens that no source names
+constexpr float kStoredTrust[kLongestNgram + 1] = {1.6f, 0.6f, 2, 6};  // by the n-gram's length
+constexpr float kCopyTrust = 0.25f;  // times the square of the longest match
+constexpr float kDoubt = 0.3f;       // for all the tokens that no source names
 
-constexpr size_t kMostVotes = (2 * (kLongestNgram + 1) + 1) * Followers::kSize;
+// What a row is learnt under. An entry is a moving average that soon forgets, since what the model
+// said last fits the present subject and sentence best.
+struct Clue {
+  uint32_t key;
+  float trust, learning_rate;
+};
+using Clues = std::array<Clue, 5>;
 
-// In place of the empty n-gram, a row is learnt under its position. So when the next token is none
-// of the guesses, what followed them in that place of the sentence is at hand.
-uint32_t position_key(size_t position) { return longer_key(0x5BD1E995, position); }
+// Those of the first `size` tokens of `text`. The last two serve where the newest token was never
+// seen: they recall what followed other tokens in that place, wrong guesses among them.
+Clues clues(const std::vector<int32_t>& text, size_t size) {
+  const auto back = [&](size_t n) { return n <= size ? text[size - n] : -1; };
+  const uint32_t one = longer_key(0, back(1)), two = longer_key(one, back(2));
+  constexpr uint32_t kAnyToken = 0x5BD1E995, kPosition = 0x27D4EB2F;
+  return {{{one, 6, 0.4f},
+           {two, 24, 0.4f},
+           {longer_key(two, back(3)), 12, 0.4f},
+           {longer_key(kAnyToken, back(2)), 0.7f, 0.2f},
+           {longer_key(kPosition, size), 0.6f, 0.15f}}};
+}
+
+constexpr size_t kMostVotes = (std::tuple_size_v<Clues> + kLongestNgram + 2) * Followers::kSize;
 
 }  // namespace
 
@@ -76,10 +92,10 @@ double Guesser::grow(Tree& tree, int size, int depth, const int32_t* forced, siz
 // Leaves in votes_ the chance of each token to follow the first `size` of text_.
 void Guesser::predict(size_t size) {
   votes_.clear();
+  for (const Clue& clue : clues(text_, size)) vote(learnt_.find(clue.key), clue.trust);
   uint32_t key = 0;
   for (size_t n = 0; n <= std::min(kLongestNgram, size); ++n) {
     if (n > 0) key = longer_key(key, text_[size - n]);
-    vote(learnt_.find(n > 0 ? key : position_key(size)), kLearntTrust[n]);
     vote(find_stored(stored_, key), kStoredTrust[n]);
   }
   vote_for_copies(size);
@@ -123,12 +139,7 @@ void Guesser::vote(const Followers& followers, float trust) {
 void Guesser::learn(const Tree& tree, int row, const uint16_t* logits) {
   const Followers top = likeliest(logits);
   const size_t size = follow(tree, row);
-  learnt_.add(position_key(size), top);
-  uint32_t key = 0;
-  for (size_t n = 1; n <= std::min(kLongestNgram, size); ++n) {
-    key = longer_key(key, text_[size - n]);
-    learnt_.add(key, top);
-  }
+  for (const Clue& clue : clues(text_, size)) learnt_.add(clue.key, top, clue.learning_rate);
 }
 
 // The top tokens of a row, with their probabilities among themselves. They all lie in the blocks

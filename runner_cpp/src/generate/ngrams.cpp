@@ -5,13 +5,6 @@
 #include "base/bytes.h"
 
 namespace qnn_llama {
-namespace {
-
-// An entry is a moving average that soon forgets, since what the model said last after an n-gram
-// fits the present subject and sentence best.
-constexpr float kLearningRate = 0.4f;
-
-}  // namespace
 
 void Followers::add(uint32_t id, float weight) {
   if (const auto found = std::find(ids.begin(), ids.end(), id); found != ids.end()) {
@@ -39,12 +32,12 @@ Followers LearntNgrams::find(uint32_t key) const {
   return place.key == key ? place.followers : Followers{};
 }
 
-void LearntNgrams::add(uint32_t key, const Followers& row) {
+void LearntNgrams::add(uint32_t key, const Followers& row, float rate) {
   Ngram& place = places_[key >> (32 - kBits)];
   if (place.key != key) place = {key, {}};
-  for (float& weight : place.followers.weights) weight *= 1 - kLearningRate;
+  for (float& weight : place.followers.weights) weight *= 1 - rate;
   for (size_t i = 0; i < Followers::kSize; ++i) {
-    place.followers.add(row.ids[i], kLearningRate * row.weights[i]);
+    place.followers.add(row.ids[i], rate * row.weights[i]);
   }
 }
 

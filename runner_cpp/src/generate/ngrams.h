@@ -41,7 +41,8 @@ class LearntNgrams {
  public:
   LearntNgrams() : places_(size_t{1} << kBits) {}
   Followers find(uint32_t key) const;
-  void add(uint32_t key, const Followers& row);
+  // Moves an entry by `rate` of the way to `row`.
+  void add(uint32_t key, const Followers& row, float rate);
   void clear();
 
  private:
