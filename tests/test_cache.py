@@ -191,7 +191,8 @@ def test_an_edit_to_the_kit_quantizes_again(folder, empty, tmp_path):
     start = "import sys, runpy; sys.meta_path[:] = [f for f in sys.meta_path if type(f) is type]; "
     start += "runpy.run_module('llm.export', run_name='__main__')"
     command = [sys.executable, "-c", start, folder, "-o", tmp_path / "y.pte", *FLAGS]
-    subprocess.run(command, cwd=kit.parent, check=True, capture_output=True)
+    done = subprocess.run(command, cwd=kit.parent, check=True, capture_output=True)
+    assert b"the chat template is not verified" in done.stderr  # this copy has no runner
     x, y = (read_trailer(tmp_path / name)["origin"] for name in ("x.pte", "y.pte"))
     assert x["weights_digests"][1] != y["weights_digests"][1]
 

@@ -12,11 +12,15 @@ from llm.errors import UserError
 _PREFIXES = (PACKAGE / "_native", PACKAGE.parent / "build")
 
 
+class NotBuiltError(UserError):
+    pass
+
+
 def _find(relative: str) -> Path:
     for prefix in _PREFIXES:
         if (prefix / relative).is_file():
             return prefix / relative
-    raise UserError(
+    raise NotBuiltError(
         f"the C++ runner is not built ({relative} is missing)",
         "run `make build` in the checkout, or install the package with `pip install .`",
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from llm.base import console
 from llm.base.limits import TOO_DEEP, too_deep
+from llm.base.native import NotBuiltError
 from llm.errors import UserError
 from llm.text.chat_check import first_differences
 from llm.text.chat_template import Chat, MismatchError, Template, conversation
@@ -35,6 +36,9 @@ def chat_format(traits: Traits, tables: bytes) -> dict[str, Any]:
         differences = first_differences(traits.template, chat, tables)
     except MismatchError as error:
         raise _refusal(str(error)) from None
+    except NotBuiltError as error:  # a checkout can export before it has a runner
+        console.warn(f"the chat template is not verified, since {error.cause}: {error.fix}")
+        return chat
     if why := differences.get("plain"):
         raise _refusal(why)
     if why := differences.get("system"):
