@@ -107,7 +107,10 @@ def test_the_verdict_names_the_setting_that_would_gain_the_most(tiny_model, tmp_
     wide, _ = verdict(folder, scheme="16a8w", kv_bits=16, **options)
     promised = int(re.search(r"(\d+)% less", best)[1]) / 100
     assert promised == pytest.approx(1 - wide / narrow, abs=0.2)
-    _, (_, best, free) = verdict(tiny_model(), scheme="16a4w")
+    # So narrow a model waits for arithmetic, of which int8 needs less than the LPBQ that it got.
+    _, (_, best) = verdict(tiny_model(), scheme="16a4w")
+    assert best.startswith("--scheme 16a8w") and best.endswith("no more cycles a token")
+    _, (_, best, free) = verdict(tiny_model(), scheme="16a4w", weights={"16a4w": {"*": "int4"}})
     assert best.startswith("--scheme 16a8w") and free.startswith("--effort high")
     # There, the output of v_proj has the cache's encoding, and its input has another.
     narrow, (_, best, *_) = verdict(tiny_model(), scheme="8a8w")

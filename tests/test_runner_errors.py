@@ -27,7 +27,7 @@ def flipped(data, at):
         (lambda data: data[:-1], "truncated"),
         (lambda data: flipped(data, 20_000), "checksum"),
         (lambda data: flipped(data, len(data) - 100), "checksum"),
-        (lambda data: flipped(data, len(data) - 24), "has format 65, newer"),
+        (lambda data: flipped(data, len(data) - 24), "has format 66, newer"),
     ],
 )
 def test_a_damaged_or_foreign_file(pte, tmp_path, damage, words):
