@@ -34,6 +34,15 @@ def test_format_1_gives_the_same_tokens(case, arguments):
     assert {key: turn[key] for key in expected} == expected
 
 
+def test_format_1_gains_from_the_tree():
+    """The first release's runner takes 18 steps for this reply."""
+    arguments = ["--prompt", "hello world", "--temperature", 0, "--max-tokens", 40]
+    (plain,) = turns(GOLDEN / "format1.pte", *arguments, "--no-guess")
+    (guessed,) = turns(GOLDEN / "format1.pte", *arguments)
+    assert guessed["output_ids"] == plain["output_ids"]
+    assert plain["decode_steps"] == 39 and guessed["decode_steps"] < 18
+
+
 def test_format_1_describes_itself():
     found = info(GOLDEN / "format1.pte")
     assert (found["format_version"], found["soc"], found["scheme"]) == (1, "SM8650", "16a8w")

@@ -40,7 +40,7 @@ def settle(recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool) 
         )
     verify = recipe.verify
     if verify is None:
-        fitting = (size for size in (_VERIFY, 16, 8) if size < prefill)
+        fitting = (size for size in (_VERIFY, _VERIFY // 2) if size < prefill)
         verify = next(fitting, 0) if shared_weights else 0
     elif verify >= prefill:
         raise UserError(
