@@ -60,6 +60,7 @@ def test_the_hardest_cases_of_a_longer_sweep_follow_the_simulation(soc, tmp_path
         ("linear", 2, 1),  # its bias has an op of its own
         ("linear", 0, 2),  # pruned channels, with an 8-bit input
         ("gelu", 7, 2),  # the output's range does not hold ReLU's result
+        ("gelu", 1, 29),  # a range of 69 is too wide for the table
         ("softmax", 4, 2),  # a fine step
         ("masked_softmax", 5, 3),  # a mask 50 times as deep as it needs
         ("sub", 1, 5),  # a coarse output with a high zero point
@@ -68,6 +69,25 @@ def test_the_hardest_cases_of_a_longer_sweep_follow_the_simulation(soc, tmp_path
     cases = [op_sweep.draw(*case, soc, tmp_path) for case in hard]
     run_trials("hard", find_soc(soc), [case.trial for case in cases])
     assert not [str(case) for case in cases if not case.error() < 1]
+
+
+def test_selections_hold_where_the_output_is_far_finer_than_the_input(tmp_path):
+    torch.manual_seed(0)
+    cases, output = [], Encoding.covering(-33, 33, 16)
+    ops = ["relu", "gelu", "abs", "clamp", "maximum", "minimum"]
+    for op, factor, zero_point in itertools.product(ops, [1000, 5000, 20000], [100, 65000]):
+        case = op_sweep.Case(f"{op}_{factor}_{zero_point}", random.Random(0), tmp_path)
+        coarse = Encoding(16, output.scale * factor, zero_point)
+        inputs = [case.given(torch.randn(1, 1, 8, 64) * 15, coarse)]
+        if op.endswith("imum"):
+            inputs.append(case.given(torch.randn(1, 1, 8, 64) * 10, output))
+        inputs += [-30.0, 30.0] if op == "clamp" else []
+        function = torch.nn.functional.gelu if op == "gelu" else getattr(torch, op)
+        case.call(op, function, *inputs, encoding=output)
+        cases.append(case)
+    run_trials("select", find_soc("SM8650"), [case.trial for case in cases])
+    errors = {c.name: (c.trial.buffers["y"] - c.expected).abs().max().item() for c in cases}
+    assert not {name: error for name, error in errors.items() if error > 10 * output.scale}
 
 
 def test_what_softmax_takes_from_faint_positions_is_simulated(tmp_path):

@@ -13,15 +13,31 @@ from llm.quant.encoding import SIGNED_UNIT, UNIT, Encoding
 
 _GELU_BEND = 8.0  # further from zero than this, GELU is ReLU
 _GELU_DIP = 0.17  # the most that it lies below ReLU
+_SELECT_FACTOR = 1024  # the most that an input's step may be of the output's, with a margin
 
 register_rule("relu")(lambda b, x, inplace=False: _positive(b, x))
-register_rule("abs")(lambda b, x: b.op("ElementWiseAbs", [x]))
-register_rule("maximum")(lambda b, x, y: b.op("ElementWiseMaximum", [x, y]))
-register_rule("minimum")(lambda b, x, y: b.op("ElementWiseMinimum", [x, y]))
+register_rule("abs")(lambda b, x: _select(b, "ElementWiseAbs", x))
+register_rule("maximum")(lambda b, x, y: _select(b, "ElementWiseMaximum", x, y))
+register_rule("minimum")(lambda b, x, y: _select(b, "ElementWiseMinimum", x, y))
+
+
+def _select(b: Builder, type: str, *inputs: Value) -> Value:
+    return b.op(type, [_within_reach(b, x, b.encoding) for x in inputs])
+
+
+def _within_reach(b: Builder, x: Value, output: Encoding | None) -> Value:
+    """For an op whose result is one of its inputs, or its size. These overflow where the output's
+    step is thousands of times finer. What the conversion clips, the output would clip too."""
+    assert x.encoding and output
+    if x.encoding.scale <= output.scale * _SELECT_FACTOR:
+        return x
+    reach = max(-output.low, output.high)
+    return b.convert(x, Encoding.covering(-reach, reach, x.encoding.bits))
 
 
 def _positive(b: Builder, x: Value, encoding: Encoding | None = None) -> Value:
-    """QNN's Relu fails where its output's steps are thousands of times finer than its input's."""
+    """QNN's Relu fails on more encodings than its maximum does."""
+    x = _within_reach(b, x, encoding or b.encoding)
     return b.op("ElementWiseMaximum", [x, b.constant(0.0, x.encoding)], encoding=encoding)
 
 
@@ -45,7 +61,7 @@ def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
     """HTP has one Gelu for both of torch's kinds, which differ by less than 0.0005. It is a table
     over the input's whole range, so a wide input gives it only the part near zero."""
     assert x.encoding and b.encoding
-    if x.encoding.high - x.encoding.low < 16 * _GELU_BEND:
+    if x.encoding.high - x.encoding.low < 4 * _GELU_BEND:
         return b.op("Gelu", [x])
     near = b.convert(x, Encoding.covering(-_GELU_BEND, _GELU_BEND, 16))
     bent = b.op("Gelu", [near], encoding=near.encoding)
@@ -65,6 +81,7 @@ def square(b: Builder, x: Value, exponent: Any = 2) -> Value:
 def clamp(b: Builder, x: Value, min: Any = None, max: Any = None) -> Value:
     if isinstance(min, Value) or isinstance(max, Value):
         raise Declined
+    x = _within_reach(b, x, b.encoding)
     assert x.encoding
     low, high = x.encoding.low if min is None else min, x.encoding.high if max is None else max
     return b.op("ReluMinMax", [x], min_value=float(low), max_value=float(high))
