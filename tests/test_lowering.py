@@ -55,6 +55,8 @@ def test_every_rule_follows_the_simulation_over_extreme_encodings():
 def test_the_hardest_cases_of_a_longer_sweep_follow_the_simulation(soc, tmp_path):
     hard = [  # op, number, seed
         ("silu", 0, 1),  # its input's conversion overflows in one stage
+        ("silu", 5, 32),  # its output's step is 9,000 times finer
+        ("mean", 2, 33),  # a far coarser output, with a high zero point
         ("matmul", 6, 1),  # 11 bits cannot hold the factors of these two
         ("matmul", 8, 1),
         ("linear", 2, 1),  # its bias has an op of its own

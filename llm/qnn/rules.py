@@ -1,7 +1,7 @@
 """The table of rules: how each op of a traced block is written in QNN's ops."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from llm.model.graph import CONVERSIONS
 from llm.qnn.builder import Builder, Declined, register_rule
 from llm.qnn.ir import Filter, Op, Value
-from llm.quant.encoding import Encoding
+from llm.quant.encoding import UNIT, Encoding
 from llm.quant.ranges import MASK_MARGIN, masked
 from llm.quant.sums import with_exact_factor
 
@@ -25,6 +25,7 @@ _FUSED_SOFTMAX_STEP = 0.25  # the fused masked softmax gives noise from ln 2
 _FINEST_SOFTMAX_STEP = 1800.1 * math.log(2) / 2**22
 _MASK_DEPTH = 16  # over the depth needed; an addition is only as exact as its coarser input
 _TABLE_STEP = 0.5  # the fused SiLU fails from 2
+STEP_FACTOR = 1024  # an input's step over the output's; some ops overflow from about 4,096
 
 
 @register_rule("linear")
@@ -98,15 +99,25 @@ def near_zero(b: Builder, x: Value) -> Value:
     return b.convert(x, Encoding.covering(-16, 16, 16)) if x.encoding.scale > _TABLE_STEP else x
 
 
-def _elementwise(type: str) -> Callable[..., Value]:
-    def rule(b: Builder, x: Value | float, y: Value | float) -> Value:
-        return b.op(type, [v if isinstance(v, Value) else b.constant(v) for v in (x, y)])
-
-    return rule
+def _values(b: Builder, *operands: Value | float) -> list[Value]:
+    return [v if isinstance(v, Value) else b.constant(v) for v in operands]
 
 
-add = register_rule("add")(_elementwise("ElementWiseAdd"))
-multiply = register_rule("mul")(_elementwise("ElementWiseMultiply"))
+@register_rule("add")
+def add(b: Builder, x: Value | float, y: Value | float) -> Value:
+    return b.op("ElementWiseAdd", _values(b, x, y))
+
+
+@register_rule("mul")
+def multiply(b: Builder, x: Value | float, y: Value | float) -> Value:
+    """HTP fuses a product with a sigmoid into SiLU, which overflows on a far finer output."""
+    inputs, output = _values(b, x, y), b.encoding
+    for gate, other in (inputs, inputs[::-1]):
+        if output and other.encoding and gate.encoding == UNIT:
+            output = replace(output, scale=max(output.scale, other.encoding.scale / STEP_FACTOR))
+    return b.convert(b.op("ElementWiseMultiply", inputs, encoding=output), b.encoding)
+
+
 register_rule("sigmoid")(lambda b, x: b.op("Sigmoid", [near_zero(b, x)]))
 register_rule("tanh")(lambda b, x: b.op("Tanh", [near_zero(b, x)]))
 

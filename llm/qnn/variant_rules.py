@@ -8,12 +8,11 @@ import torch
 
 from llm.qnn.builder import Builder, Declined, register_rule
 from llm.qnn.ir import Value
-from llm.qnn.rules import add, multiply, near_zero
+from llm.qnn.rules import STEP_FACTOR, add, multiply, near_zero
 from llm.quant.encoding import SIGNED_UNIT, UNIT, Encoding
 
 _GELU_BEND = 8.0  # further from zero than this, GELU is ReLU
 _GELU_DIP = 0.17  # the most that it lies below ReLU
-_SELECT_FACTOR = 1024  # the most that an input's step may be of the output's, with a margin
 
 register_rule("relu")(lambda b, x, inplace=False: _positive(b, x))
 register_rule("abs")(lambda b, x: _select(b, "ElementWiseAbs", x))
@@ -29,7 +28,7 @@ def _within_reach(b: Builder, x: Value, output: Encoding | None) -> Value:
     """For an op whose result is one of its inputs, or its size. These overflow where the output's
     step is thousands of times finer. What the conversion clips, the output would clip too."""
     assert x.encoding and output
-    if x.encoding.scale <= output.scale * _SELECT_FACTOR:
+    if x.encoding.scale <= output.scale * STEP_FACTOR:
         return x
     reach = max(-output.low, output.high)
     return b.convert(x, Encoding.covering(-reach, reach, x.encoding.bits))
@@ -92,7 +91,10 @@ def mean(b: Builder, x: Value, dim: int | Sequence[int] | None, keepdim: bool = 
     if dim is None:
         raise Declined
     axes = sorted(d % len(x.shape) for d in (dim if isinstance(dim, Sequence) else [dim]))
-    return b.op("ReduceMean", [x], axes=axes, keep_dims=keepdim)
+    assert x.encoding and b.encoding
+    # A far coarser output can come out as garbage. The input's range holds its mean too.
+    finer = min(b.encoding, x.encoding, key=lambda encoding: encoding.scale)
+    return b.convert(b.op("ReduceMean", [x], None, finer, axes=axes, keep_dims=keepdim), b.encoding)
 
 
 @register_rule("clone", "detach", "float", "to", "type_as")
