@@ -76,12 +76,14 @@ def _emulate(path: Path, flags: list[str]) -> int:
 
 def _simulate(path: Path, flags: list[str], args: argparse.Namespace) -> int:
     """The runner's command runs in this process, where it takes over the signals."""
-    command = ctypes.CDLL(str(command_path()))
+    module = command_path()
     with noise.logged():
         from llm.pipeline.backend import simulated
     load_plugins(args.plugins)
     words = [os.fsencode(word) for word in ("qnn_llama_runner", "--model", str(path), *flags)]
     with simulated(path, args.checkpoint, args.calibration):
+        # Loaded last, so that it links to the library that has the backend, and to no other copy.
+        command = ctypes.CDLL(str(module))
         console.say("This is the simulation, whose speed says nothing of a device.")
         return int(command.main(len(words), (ctypes.c_char_p * (len(words) + 1))(*words)))
 

@@ -1,6 +1,7 @@
 """The simulation behind the runner's session, against the emulator and llm.eval's simulation."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from variant_support import gated, variant
 
 from llm import Session, UserError
 from llm.artifact.manifest import read_manifest
+from llm.base.native import library_path
 from llm.model.positions import rope_rows
 from llm.pipeline import backend
 from llm.pipeline.reopen import reopen
@@ -147,3 +149,12 @@ def test_run_chats_with_the_runners_flags_until_ctrl_c(session, tiny_pte):
         process.send_signal(signal.SIGINT)
         said = process.communicate()[1]
     assert process.returncode == 130 and "Traceback" not in said and "emulator" not in said
+
+
+def test_run_simulates_beside_another_copy_of_the_library(tiny_pte, tmp_path, monkeypatch):
+    shutil.copy(library_path(), tmp_path)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    flags = ["--backend", "sim", "--prompt", "hello", "--max-tokens", "1"]
+    command = [sys.executable, "-m", "llm.run", tiny_pte(), *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "loaded in" in done.stderr and "emulator" not in done.stderr
