@@ -67,7 +67,7 @@ def main() -> int:
 
     from llm.server.service import serve  # slow to import
 
-    serve(backend, manifest.model.name, options)
+    serve(backend, manifest, options)
     return 0
 
 

@@ -19,7 +19,7 @@ from command_support import llm as run_command
 from devices import sshd, wait_until
 from runner_support import message_of, rewritten
 from serving import serving
-from tool_support import ASK, FORMAT, SCHEMA, TOOLS, WEATHER
+from tool_support import ASK, FORMAT, SCHEMA, TEMPLATE, TOOLS, WEATHER, export_tool_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llm
@@ -126,6 +126,34 @@ def test_the_emulator_is_the_default_where_the_file_loads(server, tool_pte, tmp_
 def test_the_simulation(tool_pte):
     with serving(tool_pte, "--backend", "sim") as server:
         check_api(server, tool_pte)
+
+
+def test_calls_stay_in_a_history_whose_template_drops_them(tmp_path):
+    hint = '<tool_call>{"name": N, "arguments": A}</tool_call>'  # as in SmolLM3's
+    template = TEMPLATE.replace("message.tool_calls or ", "").replace("system\n", f"system\n{hint}")
+    pte = export_tool_model(tmp_path, template)
+    call = {"id": "1", "type": "function", "function": {"name": "time", "arguments": '{"é": 1}'}}
+    spelt = '<tool_call>\n{"name": "time", "arguments": {"é": 1}}\n</tool_call>'
+
+    def history(content, **more):
+        result = {"role": "tool", "tool_call_id": "1", "content": "noon"}
+        return [*ASK, {"role": "assistant", "content": content, **more}, result]
+
+    with serving(pte) as server, connect(server) as client:
+
+        def usage(messages):
+            request = {"model": "m", "messages": messages, "tools": TOOLS, "max_tokens": 1}
+            return client.chat.completions.create(**request).usage
+
+        parts = [{"type": "text", "text": "hello"}]
+        said = f"hello\n{spelt}"
+        for given, meant in (None, spelt), ("hello", said), (parts, said), (spelt, spelt):
+            expected = usage(history(meant)).prompt_tokens
+            found = usage(history(given, tool_calls=[call]))
+            assert found.prompt_tokens == expected
+            assert found.prompt_tokens_details.cached_tokens == expected - 1  # so the same ids
+        with pytest.raises(openai.BadRequestError, match="tool_calls"):
+            usage(history(None, tool_calls=[{"id": "1"}]))
 
 
 def test_a_board_over_ssh_whose_link_drops(tool_pte, tmp_path, monkeypatch):

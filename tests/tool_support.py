@@ -42,12 +42,13 @@ def tool_tokenizer():
     return tokenizer
 
 
-def export_tool_model(folder):
+def export_tool_model(folder, template=TEMPLATE):
     """Through a constant channel, the model likes to stop, and dislikes white space and escapes.
 
     Otherwise it would fill its JSON with those, which only takes time.
     """
     tokenizer = tool_tokenizer()
+    tokenizer.chat_template = template
     model = tiny_model(num_hidden_layers=1, tie_word_embeddings=False, eos_token_id=END_OF_TURN)
     liking = [-4.0 * (tokenizer.decode([id]).strip() in ("", "\\")) for id in range(512)]
     liking[END_OF_TURN] = 4

@@ -11,8 +11,10 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from llm.artifact.manifest import Manifest
 from llm.server.access import check_caller, check_key
 from llm.server.errors import ApiError
+from llm.server.history import spell_calls
 from llm.server.options import Options
 from llm.server.queue import Job, Queue
 
@@ -20,7 +22,9 @@ BODY_BYTES = 4 << 20  # QNN_LLAMA_MAX_REQUEST_SIZE
 _BODY_S = 60  # an upload holds a place in the queue
 
 
-def make_app(queue: Queue, model: str, backend: str, options: Options) -> FastAPI:
+def make_app(queue: Queue, manifest: Manifest, backend: str, options: Options) -> FastAPI:
+    model, format = manifest.model.name, manifest.text.chat or {}
+
     async def caller(request: Request) -> None:
         check_caller(request, options)
 
@@ -53,11 +57,17 @@ def make_app(queue: Queue, model: str, backend: str, options: Options) -> FastAP
 
     @api.post("/chat/completions")
     async def chat(request: Request, job: Annotated[Job, Depends(place)]) -> Response:
-        return await _answer(request, queue, job, needed="messages", foreign="prompt")
+        body = await _read(request)
+        streaming = _is_streaming(body, needed="messages", foreign="prompt")
+        if format.get("forgets_calls") and isinstance(format["tools"], dict):
+            body = spell_calls(body, format["tools"])
+        return await _answer(request, queue, job, body, streaming)
 
     @api.post("/completions")
     async def text(request: Request, job: Annotated[Job, Depends(place)]) -> Response:
-        return await _answer(request, queue, job, needed="prompt", foreign="messages")
+        body = await _read(request)
+        streaming = _is_streaming(body, needed="prompt", foreign="messages")
+        return await _answer(request, queue, job, body, streaming)
 
     app.include_router(api)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
@@ -65,9 +75,9 @@ def make_app(queue: Queue, model: str, backend: str, options: Options) -> FastAP
     return app
 
 
-async def _answer(request: Request, queue: Queue, job: Job, needed: str, foreign: str) -> Response:
-    body = await _read(request)
-    streaming = _is_streaming(body, needed, foreign)
+async def _answer(
+    request: Request, queue: Queue, job: Job, body: bytes, streaming: bool
+) -> Response:
     # JSON has line breaks only as white space. Writing it anew could change a schema's numbers.
     queue.submit(job, body.replace(b"\r", b" ").replace(b"\n", b" "))
 

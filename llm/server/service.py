@@ -6,6 +6,7 @@ import socket
 
 import uvicorn
 
+from llm.artifact.manifest import Manifest
 from llm.base import console
 from llm.errors import UserError
 from llm.server.access import warn_if_open
@@ -18,13 +19,13 @@ from llm.server.runner import Runner
 _GRACE_S = 5  # for clients to take their last lines
 
 
-def serve(backend: Backend, model: str, options: Options) -> None:
+def serve(backend: Backend, manifest: Manifest, options: Options) -> None:
     """Until Ctrl-C or SIGTERM. The port is taken first, since loading can take minutes."""
     with _listen(options.host, options.port) as listener:
         # asyncio does this only for its own sockets. Without it, each reply waits for an ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         warn_if_open(listener.getsockname()[0], options.key)
-        asyncio.run(_Server(backend, model, options).load_and_serve(listener))
+        asyncio.run(_Server(backend, manifest, options).load_and_serve(listener))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -41,11 +42,11 @@ def _listen(host: str, port: int) -> socket.socket:
 class _Server(uvicorn.Server):
     """uvicorn raises its signal again once it has served, so all must end within `shutdown`."""
 
-    def __init__(self, backend: Backend, model: str, options: Options) -> None:
+    def __init__(self, backend: Backend, manifest: Manifest, options: Options) -> None:
         self._runner = Runner(backend)
         self._queue = Queue(self._runner, options.queue)
         config = uvicorn.Config(
-            make_app(self._queue, model, backend.name, options),
+            make_app(self._queue, manifest, backend.name, options),
             lifespan="off",
             log_level="warning",
             timeout_graceful_shutdown=_GRACE_S,

@@ -48,7 +48,10 @@ def chat_format(traits: Traits, tables: bytes) -> dict[str, Any]:
         console.warn(f"the runner will refuse tools, as it cannot reproduce them: {why}")
         chat["tools"] = why
     elif traits.forgets_calls:
-        console.warn("the chat template leaves `tool_calls` out of the history, as will the runner")
+        console.warn(
+            "the chat template leaves `tool_calls` out of the history, as will the runner: "
+            "repeat a call in its message's `content`, as llm.serve does"
+        )
     return chat
 
 
@@ -63,6 +66,7 @@ def unverified_format(traits: Traits) -> dict[str, Any]:
         "thinking_switch": traits.thinking_switch,
         "thinking": {"open": thinking[0], "close": thinking[1]} if thinking else None,
         "tools": tools if isinstance(tools, str) else asdict(tools),
+        "forgets_calls": traits.forgets_calls,
         "reserved_ids": reserved_ids(traits),
         "printable": _printable_changes(),
     }
