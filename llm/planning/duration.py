@@ -17,7 +17,7 @@ from llm.checkpoint.config import ModelConfig
 from llm.model import gemm
 from llm.planning.effort import BACKWARD_STRIDE, plan_effort
 
-# With these, the estimate is within a third of the exports' times in docs/benchmarks.md.
+# docs/benchmarks.md sets the estimates that these give beside the exports' times.
 _PASSES_A_CHANNEL = 20  # for a token in a block, over each channel of its stream and its MLP
 _PASSES_A_SCORE = 6  # of attention
 _PASSES_A_WEIGHT = 300  # to read, transform, round, store and restore it, in all stages
