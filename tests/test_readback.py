@@ -10,6 +10,7 @@ from variant_support import exported, gated, variant
 from llm import UserError
 from llm.artifact.container import read_trailer
 from llm.device.choice import choose_target
+from llm.export import export
 from llm.info import info
 from llm.pipeline import compile as compiling
 from llm.pipeline import lower
@@ -93,7 +94,7 @@ def test_qnns_own_figures_have_the_last_word(tiny_model, tmp_path, monkeypatch):
 def test_slow_tiles_are_said_and_recorded(tiny_model, tmp_path, monkeypatch, capsys):
     assert info(exported(tiny_model(), tmp_path, **DEVICE))["slow_tiles"] == []
     assert "narrow tiles" not in capsys.readouterr().err
-    monkeypatch.setattr(compiling, "SHARED_TILES", (64,))
+    monkeypatch.setattr(compiling, "shared_tiles", lambda hidden: (64,))
     assert info(exported(tiny_model(), tmp_path, **DEVICE))["slow_tiles"] == ["shard0", "head"]
     assert "warning: shard0, head compiled only with QNN's narrow tiles" in capsys.readouterr().err
 
@@ -104,3 +105,21 @@ def test_no_binary_shares_weights_among_too_many_graphs(tiny_model, tmp_path, mo
     path = exported(tiny_model(), tmp_path, block=variant(gated(F.mish)), **DEVICE)
     names = [binary["name"] for binary in read_trailer(path)["program"]["binaries"]]
     assert names == ["shard0", "shard0", "head"]
+
+
+def test_a_wide_model_gets_tiles_that_prefill_faster(tiny_model, tmp_path, monkeypatch):
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+    folder = tiny_model(hidden_size=2048, intermediate_size=6144, num_hidden_layers=1, **heads)
+    recipe = tmp_path / "wide.toml"
+    recipe.write_text(
+        f'source = "{folder}"\nscheme = "16a4w"\ncontext = 256\ncalibration_tokens = 256\n'
+        '[methods]\ngptq = false\n[weights.16a4w]\n"layers.*" = "int4"\n'
+    )
+
+    def cycles():
+        steps = info(export(recipe, tmp_path / "x.pte", soc="SA8255", check=False))["steps"]
+        return next(step["est_cycles"] for step in steps if step["kind"] == "prefill")
+
+    chosen = cycles()
+    monkeypatch.setattr(compiling, "shared_tiles", lambda hidden: (256,))
+    assert chosen < 0.97 * cycles()

@@ -19,7 +19,7 @@ from llm.qnn.estimate import Estimates
 from llm.qnn.ir import Segment
 from llm.qnn.options import compile_options
 from llm.qnn.system import BinaryInfo, read_binary
-from llm.qnn.tiles import SHARED_TILES, SLOW_TILE
+from llm.qnn.tiles import SLOW_TILE, shared_tiles
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Binary:
 
 def compile_binaries(lowered: Lowered, job: Job) -> list[Binary]:
     options = compile_options(job.target.soc, job.target.shared_weights, lowered.packages)
-    tiles = SHARED_TILES if job.target.shared_weights else ()
+    tiles = shared_tiles(job.checkpoint.config.hidden) if job.target.shared_weights else ()
     binaries = compile_all(job.name, options, lowered.groups, job.plan.workers, tiles)
     if slow := [binary.name for binary in binaries if binary.tile == SLOW_TILE]:
         console.warn(

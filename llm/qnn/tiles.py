@@ -17,11 +17,18 @@ _Config = c_struct(kind=c_uint32, custom=ctypes.POINTER(_Option))
 _OPTION = _Option(_FINALIZE_CONFIG, b"weight_sharing_channel_tile_size", _INT_32, 0)
 _CONFIG = _Config(_CUSTOM, ctypes.pointer(_OPTION))
 
-# Output channels in a tile of shared weights, in the order to try them. QNN's own 64 cost decoding
-# 15% to 60% more cycles. With 256, graphs are tiled as if they shared nothing, which is what the
-# emulator checks. Wider tiles decode up to 5% faster, but slow prefill or fail on wide layers.
-SLOW_TILE = 64
-SHARED_TILES = (256, SLOW_TILE)
+SLOW_TILE = 64  # QNN's own, which costs decoding 15% to 60% more cycles
+_WIDE = 1536
+
+
+def shared_tiles(hidden: int) -> tuple[int, ...]:
+    """Output channels in a tile of shared weights, in the order to try them.
+
+    At the shapes of wide models, 128 spill less than 256 and take up to 4% fewer cycles for a tree
+    step, and 5% to 11% fewer for prefill. In narrow ones they slow a tree step by up to 4%. Tiles
+    over 256 decode one token up to 5% faster, but slow prefill or fail on wide layers.
+    """
+    return 128 if hidden >= _WIDE else 256, SLOW_TILE
 
 
 def set_tile_size(log: str, graphs: Sequence[str], channels: int) -> bool:
