@@ -26,7 +26,8 @@ def shared_tiles(hidden: int) -> tuple[int, ...]:
 
     At the shapes of wide models, 128 spill less than 256 and take up to 4% fewer cycles for a tree
     step, and 5% to 11% fewer for prefill. In narrow ones they slow a tree step by up to 4%. Tiles
-    over 256 decode one token up to 5% faster, but slow prefill or fail on wide layers.
+    over 256 decode one token up to 5% faster, but slow prefill or fail on wide layers. Only with
+    256 are graphs tiled as if they shared nothing, which is what the emulator checks.
     """
     return 128 if hidden >= _WIDE else 256, SLOW_TILE
 
