@@ -5,6 +5,7 @@ Hessians come from the float model. Fitting each layer to the quantized model's 
 twice the time, and learns the calibration text: it raised KL on held-out text by a tenth.
 """
 
+import functools
 import math
 from collections import Counter
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from llm.checkpoint.config import ADDED_LAYERS
 from llm.model import gemm
 from llm.model.graph import Node
+from llm.quant.anneal import Annealer
 from llm.quant.outliers import token_weights
 from llm.quant.scheme import WeightFormat
 from llm.quant.weights import MULTIPLIERS, Grid, choose_grid, covering_steps
@@ -67,8 +69,14 @@ class Rounder:
         diagonal = hessian.diagonal()
         diagonal += _LEAST_DAMPING * diagonal.mean().clamp(min=1e-12)
         pivot = torch.linalg.cholesky(hessian).diagonal().square().mean()
-        diagonal += _DISTRUST * math.sqrt(len(hessian) / tokens) * pivot
+        damping = _DISTRUST * math.sqrt(len(hessian) / tokens) * pivot
+        diagonal += damping
+        self._correlation = max(0, 1 - float((pivot + damping) / diagonal.mean()))
         self._plans: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+
+    @functools.cached_property
+    def annealer(self) -> Annealer:
+        return Annealer(self._hessian, self._correlation)
 
     def _plan(self, block: int) -> tuple[Tensor, Tensor, Tensor]:
         """The columns' order `[inputs]`; the share of each earlier column's error that each column

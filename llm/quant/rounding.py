@@ -15,9 +15,13 @@ from llm.quant.yaqa import round_in_groups
 Stored = dict[str, Tensor]
 
 
-def round_matrix(weight: Tensor, format: WeightFormat, rounder: Rounder | None = None) -> Stored:
+def round_matrix(
+    weight: Tensor, format: WeightFormat, rounder: Rounder | None = None, anneal: bool = False
+) -> Stored:
     if rounder and format.bits < 16:
         grid, values = rounder.round(weight, format)
+        if anneal and format.bits == 4:  # wider formats lose too little to repay the time
+            values = rounder.annealer.improve(weight, grid, values)
         return grid.tensors(values)
     grid = choose_grid(weight, format)
     return grid.tensors(grid.nearest(weight))
@@ -37,7 +41,7 @@ def round_block(
         for layer in graph.users[source]:
             weight = stored.pop(f"{layer.name}.weight")
             round_rows = functools.partial(
-                round_matrix, format=formats[layer.name], rounder=rounder
+                round_matrix, format=formats[layer.name], rounder=rounder, anneal=True
             )
             if output_hessians and layer.name in output_hessians:
                 parts = round_in_groups(layer.name, weight, output_hessians[layer.name], round_rows)

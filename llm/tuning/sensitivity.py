@@ -28,7 +28,7 @@ from llm.quant.scheme import LINEARS, WEIGHT_FORMATS
 from llm.quant.transforms.channels import Channels
 from llm.quant.weights import choose_grid, dequantize
 
-_DIRECTIONS = 24
+_DIRECTIONS = 48
 _ROWS = 64  # of a matrix: enough to see how well its weights round
 
 
