@@ -63,11 +63,21 @@ TEST(draws_follow_the_distribution) {
   constexpr int kDraws = 6000;
   const Logits logits = make_logits();
   Sampler sampler(kVocab, kFormat);
-  const qnn_llama_sampling cases[] = {
-      {1, 0, 1, 0, 1, 0},    {0.5, 0, 1, 0, 1, 0},         {2, 5, 1, 0, 1, 0},
-      {3, 40, 1, 0, 1, 0},   {1, 0, 0.7f, 0, 1, 0},        {1, 0, 1, 0.2f, 1, 0},
-      {1, 0, 1, 0, 1.5f, 0}, {1, 0, 0, 0, 1, 0},           {2, 0, 0.4f, 0, 1, 0},
-      {1, 5000, 1, 1, 1, 0}, {1.5, 8, 0.9f, 0.3f, 1.2f, 0}};
+  const qnn_llama_sampling cases[] = {{1, 0, 1, 0, 1, 0},
+                                      {0.5, 0, 1, 0, 1, 0},
+                                      {2, 5, 1, 0, 1, 0},
+                                      {3, 40, 1, 0, 1, 0},
+                                      {1, 0, 0.7f, 0, 1, 0},
+                                      {1, 0, 1, 0.2f, 1, 0},
+                                      {1, 0, 1, 0, 1.5f, 0},
+                                      {1, 0, 0, 0, 1, 0},
+                                      {2, 0, 0.4f, 0, 1, 0},
+                                      {1, 5000, 1, 1, 1, 0},
+                                      {1.5, 8, 0.9f, 0.3f, 1.2f, 0},
+                                      {2, 0, 0.3f, 0.05f, 1, 0},
+                                      {2, 0, 0.95f, 0.1f, 1, 0},
+                                      {2, 0, 0.98f, 0, 1, 0},
+                                      {9, 0, 1, 0, 1, 0}};
   for (qnn_llama_sampling settings : cases) {
     const std::vector<double> p = probabilities(logits, settings);
     std::vector<int> seen(kFormat.size);
@@ -86,6 +96,22 @@ TEST(draws_follow_the_distribution) {
       ++bins, expected = observed = 0;
     }
     CHECK(chi_square < bins + 4 * std::sqrt(2.0 * bins));
+  }
+}
+
+TEST(every_allowed_token_is_drawn_and_no_other) {
+  TokenMask mask(kVocab);
+  const std::set<int32_t> allowed = {130, 255, 256, 700};  // none in the first or the last block
+  for (const int32_t id : allowed) mask.allow(id);
+  Sampler sampler(kVocab, kFormat);
+  for (qnn_llama_sampling settings :
+       {qnn_llama_sampling{1, 0, 1, 0, 1, 0}, {1, 0, 0.9f, 0, 1, 0}, {1, 0, 1, 0.5f, 1, 0}}) {
+    std::set<int32_t> drawn;
+    for (; settings.seed < 200; ++settings.seed) {
+      sampler.configure(settings);
+      drawn.insert(sampler.sample(Logits(kFormat.size, 0).data(), {}, &mask));
+    }
+    CHECK(drawn == allowed);
   }
 }
 

@@ -13,8 +13,8 @@
 namespace qnn_llama {
 namespace {
 
-// Tokens this many nats below the best have under 1e-7 of the mass, even a million of them.
-constexpr double kNegligibleNats = 30;
+// Tokens this much lighter than the best have under 1e-7 of the mass, even a million of them.
+constexpr double kNegligible = 1e-13;
 
 void require(bool valid, const char* name, double value, const char* range) {
   if (valid) return;
@@ -32,6 +32,7 @@ Sampler::Sampler(int vocab_size, const LogitFormat& format)
       format_(format),
       maxima_(block_count(vocab_size)),
       ranked_maxima_(maxima_.size()),
+      masses_(maxima_.size()),
       candidates_(vocab_size),
       uses_(vocab_size) {}
 
@@ -51,9 +52,8 @@ void Sampler::configure(const qnn_llama_sampling& s, Penalties penalties, size_t
   penalties_ = penalties;
   prompt_size_ = prompt_size;
   if (s.temperature == 0) return;
-  const double nats = double(format_.scale) / s.temperature;  // of one quantization step
-  reach_ = static_cast<int>(std::min(kNegligibleNats / nats, 65535.0));
-  weights_ = Weights(nats);
+  nats_ = double(format_.scale) / s.temperature;
+  weights_ = Weights(nats_);
 }
 
 int32_t Sampler::sample(uint16_t* logits, const std::vector<int32_t>& history,
@@ -70,18 +70,31 @@ int32_t Sampler::sample(uint16_t* logits, const std::vector<int32_t>& history,
     return static_cast<int32_t>(id);
   }
 
-  size_t count = gather(logits, *top, std::max({*top - reach_, top_k_floor(), mask ? 1 : 0}));
+  const double chance = uniform(settings_.seed, history.size());
+  Row row{logits, *top, std::max({*top - reach(kNegligible), top_k_floor(), mask ? 1 : 0})};
+  const size_t k = settings_.top_k;
+  if (k == 0 && settings_.top_p == 1 && settings_.min_p == 0) return draw_from_all(row, chance);
+
+  // Without top-k nearly every token is in reach, so only those that can be kept are gathered.
+  const bool nucleus = settings_.top_p < 1;
+  const double total = k == 0 && nucleus ? weigh(row) : 0;
+  if (k == 0) {
+    // All tokens lighter than this together weigh less than what top-p drops.
+    const double light = total * (1 - settings_.top_p) / vocab_size_;
+    row.floor = std::max(row.floor, row.top - reach(std::clamp<double>(light, settings_.min_p, 1)));
+  }
+  size_t count = gather(row, 0, maxima_.size());
   const auto first = candidates_.begin();
-  if (const size_t k = settings_.top_k; k > 0 && k < count) {
+  if (k > 0 && k < count) {
     std::partial_sort(first, first + k, first + count);
     count = k;
   }
-  if (settings_.top_p < 1) count = keep_top_p(count);
+  if (nucleus) count = keep_top_p(count, k == 0 ? total : mass(count));
   if (settings_.min_p > 0) {
     const auto rare = [&](Candidate candidate) { return weight(candidate) < settings_.min_p; };
     count = std::remove_if(first, first + count, rare) - first;
   }
-  return draw(count, uniform(settings_.seed, history.size()));
+  return draw(count, chance);
 }
 
 void Sampler::penalize(uint16_t* logits, const std::vector<int32_t>& history) {
@@ -109,24 +122,47 @@ int Sampler::top_k_floor() {
   return ranked_maxima_[k - 1];
 }
 
-size_t Sampler::gather(const uint16_t* logits, int top, int floor) {
-  Candidate* out = candidates_.data();
+// Writes each block's mass, and returns their sum.
+double Sampler::weigh(const Row& row) {
+  const int limit = row.top - row.floor;
+  double total = 0;
   for (size_t block = 0; block < maxima_.size(); ++block) {
-    if (maxima_[block] < floor) continue;
+    masses_[block] = 0;
+    if (maxima_[block] < row.floor) continue;
+    const size_t end = std::min((block + 1) * kLogitBlock, vocab_size_);
+    float sum = 0;
+    for (size_t id = block * kLogitBlock; id < end; ++id) {
+      const int distance = row.top - row.logits[id];
+      sum += weights_(std::min(distance, limit)) * (distance <= limit);
+    }
+    total += masses_[block] = sum;
+  }
+  return total;
+}
+
+// The distance beyond which a token weighs less than `weight`.
+int Sampler::reach(double weight) const {
+  return static_cast<int>(std::min(1 - std::log(weight) / nats_, 65535.0));
+}
+
+size_t Sampler::gather(const Row& row, size_t first_block, size_t end_block) {
+  Candidate* out = candidates_.data();
+  for (size_t block = first_block; block < end_block; ++block) {
+    if (maxima_[block] < row.floor) continue;
     const size_t end = std::min((block + 1) * kLogitBlock, vocab_size_);
     for (size_t id = block * kLogitBlock; id < end; ++id) {
-      *out = Candidate(top - logits[id]) << 32 | id;
-      out += logits[id] >= floor;  // no branch to mispredict
+      *out = Candidate(row.top - row.logits[id]) << 32 | id;
+      out += row.logits[id] >= row.floor;  // no branch to mispredict
     }
   }
   return out - candidates_.data();
 }
 
-// Keeps the fewest likeliest candidates that have top_p of the mass.
-size_t Sampler::keep_top_p(size_t count) {
-  const double total = mass(count), wanted = total * settings_.top_p;
+// Keeps the fewest likeliest candidates that have top_p of the `total` mass.
+size_t Sampler::keep_top_p(size_t count, double total) {
+  const double wanted = total * settings_.top_p;
   // Those lighter than this weigh less than the rest to be dropped, so they need no sorting.
-  const double light = std::min((total - wanted) / count, 1.0);
+  const double light = std::min((mass(count) - wanted) / count, 1.0);
   const auto first = candidates_.begin();
   const auto last = std::remove_if(first, first + count,
                                    [&](Candidate candidate) { return weight(candidate) < light; });
@@ -137,6 +173,18 @@ size_t Sampler::keep_top_p(size_t count) {
     kept += weight(*next++);
   } while (next != last && kept < wanted);
   return next - first;
+}
+
+// Draws a block by its mass, and then a token within it.
+int32_t Sampler::draw_from_all(const Row& row, double uniform) {
+  double left = uniform * weigh(row), within = 0;
+  size_t drawn = 0;
+  for (size_t block = 0; block < masses_.size() && left >= 0; ++block) {
+    if (masses_[block] == 0) continue;
+    drawn = block, within = left / masses_[block];
+    left -= masses_[block];
+  }
+  return draw(gather(row, drawn, drawn + 1), within);
 }
 
 int32_t Sampler::draw(size_t count, double uniform) const {

@@ -38,10 +38,18 @@ class Sampler {
   // The distance below the largest logit, then the id: the likeliest candidate is the smallest.
   using Candidate = uint64_t;
 
+  struct Row {
+    const uint16_t* logits;
+    int top, floor;  // the largest logit, and the least that takes part
+  };
+
   void penalize(uint16_t* logits, const std::vector<int32_t>& history);
   int top_k_floor();
-  size_t gather(const uint16_t* logits, int top, int floor);
-  size_t keep_top_p(size_t count);
+  double weigh(const Row& row);
+  int reach(double weight) const;
+  size_t gather(const Row& row, size_t first_block, size_t end_block);
+  size_t keep_top_p(size_t count, double total);
+  int32_t draw_from_all(const Row& row, double uniform);
   int32_t draw(size_t count, double uniform) const;
   double mass(size_t count) const;
   // The probability, relative to the likeliest token's.
@@ -53,8 +61,9 @@ class Sampler {
   Penalties penalties_;
   size_t prompt_size_ = 0;
   Weights weights_;
-  int reach_ = 0;  // beyond this distance a weight is negligible
+  double nats_ = 0;  // of one quantization step
   std::vector<uint16_t> maxima_, ranked_maxima_;
+  std::vector<float> masses_;  // of each block
   std::vector<Candidate> candidates_;
   std::vector<uint32_t>
       uses_;  // while penalizing: 0 for an unused id, else 1 + its uses in the reply
