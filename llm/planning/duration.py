@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from llm.artifact.settings import Settings
+from llm.artifact.settings import Settings, matrix_shapes
 from llm.checkpoint.config import ModelConfig
 from llm.model import gemm
 from llm.planning.effort import BACKWARD_STRIDE, plan_effort
@@ -21,6 +21,7 @@ from llm.planning.effort import BACKWARD_STRIDE, plan_effort
 _PASSES_A_CHANNEL = 20  # for a token in a block, over each channel of its stream and its MLP
 _PASSES_A_SCORE = 6  # of attention
 _PASSES_A_WEIGHT = 300  # to read, transform, round, store and restore it, in all stages
+_PASSES_TO_ANNEAL = 1000  # a weight, beside about three products with its Hessian
 _PASSES_TO_READ = 5  # a weight again, for each token that the model writes
 _COMPILING_A_WEIGHT = 1.0  # in turns of the trial's loop, for each graph
 _COMPILING_A_HEAD = 2e6  # of attention, in each layer of each graph
@@ -76,6 +77,9 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
         feedback = sum(rows * n * n / 2 for rows, n in matrices)
         products = config.layers * (hessians + feedback) + head * config.hidden / 2
         rounding += products * speeds.exact
+        for name, (rows, n) in matrix_shapes(config).items():
+            if name.startswith("layers.") and settings.format(name).bits == 4:
+                rounding += rows * n * (3 * n * speeds.exact + _PASSES_TO_ANNEAL * speeds.element)
     sampled = min(tokens, 2048) * bool(settings.open_layers) + effort.tokens / BACKWARD_STRIDE
     observed = min(settings.calibration_tokens, 8192)
     reading = effort.batches * effort.length * (blocks + head) * _PASSES_TO_READ * speeds.element
