@@ -124,18 +124,22 @@ int Sampler::top_k_floor() {
 
 // Writes each block's mass, and returns their sum.
 double Sampler::weigh(const Row& row) {
-  const int limit = row.top - row.floor;
   double total = 0;
   for (size_t block = 0; block < maxima_.size(); ++block) {
     masses_[block] = 0;
     if (maxima_[block] < row.floor) continue;
     const size_t end = std::min((block + 1) * kLogitBlock, vocab_size_);
-    float sum = 0;
-    for (size_t id = block * kLogitBlock; id < end; ++id) {
-      const int distance = row.top - row.logits[id];
-      sum += weights_(std::min(distance, limit)) * (distance <= limit);
+    float sums[4] = {};  // a single sum would wait for each addition
+    const auto weight = [&](size_t id) {
+      const int logit = row.logits[id];
+      return weights_((row.top - logit) | (logit < row.floor) * Weights::kNever);
+    };
+    size_t id = block * kLogitBlock;
+    for (; id + 4 <= end; id += 4) {
+      for (size_t i = 0; i < 4; ++i) sums[i] += weight(id + i);
     }
-    total += masses_[block] = sum;
+    for (; id < end; ++id) sums[0] += weight(id);
+    total += masses_[block] = sums[0] + sums[1] + sums[2] + sums[3];
   }
   return total;
 }

@@ -9,6 +9,8 @@ namespace qnn_llama {
 
 class Weights {
  public:
+  static constexpr uint32_t kNever = 1 << 16;  // a distance with this bit weighs nothing
+
   Weights() = default;
   // One quantization step is worth `nats`.
   explicit Weights(double nats) {
@@ -19,12 +21,13 @@ class Weights {
   }
 
   // The probability of a token `distance` steps below the likeliest, relative to that one's.
-  float operator()(uint16_t distance) const {
+  float operator()(uint32_t distance) const {
     return coarse_[distance >> 8] * fine_[distance & 0xFF];
   }
 
  private:
-  std::array<float, 256> coarse_{}, fine_{};  // for a distance's high and low byte
+  std::array<float, 512> coarse_{};  // for a distance's high bits
+  std::array<float, 256> fine_{};    // and its low byte
 };
 
 }  // namespace qnn_llama
