@@ -14,7 +14,7 @@ from llm.tuning.cycles import BYTES_A_CYCLE, block_cycles, further_cycles
 
 Formats = dict[str, str]  # by layer
 
-# The squared error that rounding leaves in each format, measured on rotated weights. Smallest first.
+# The squared error left in each format, measured on rotated weights. The smallest comes first.
 NOISE = {"int4": 1.0, "lpbq32": 0.69, "lpbq16": 0.55, "int8": 0.006}
 _BITS = 5.75  # the most that an export chooses, even if more would cost no cycles
 
