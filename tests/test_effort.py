@@ -26,8 +26,9 @@ from llm.planning.settings import settle
 from llm.qnn.socs import find_soc
 from llm.quant.rounding import round_matrix
 from llm.quant.scheme import WEIGHT_FORMATS
+from llm.quant.transforms.rotate_mlp import rotate_mlp
 from llm.quant.weights import dequantize
-from llm.quant.yaqa import output_hessian, round_in_groups
+from llm.quant.yaqa import output_hessian, round_in_groups, up_hessian
 
 SOC = find_soc("SA8255")
 SHORT = {"max_position_embeddings": 48}  # so that writing takes few steps
@@ -131,6 +132,22 @@ def test_output_hessians_match_the_gradients_of_transformers(short, monkeypatch)
             weight = weight * layer.input_layernorm.weight.detach()
         ideal = output_hessian(name, weight, g[:, 1:].flatten(0, 1), model.config.head_dim)
         assert (found[name] - ideal).norm() < 0.05 * ideal.norm()
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+def test_up_projs_hessian_is_that_of_every_gate_with_every_gradient(rotated):
+    noise = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    up, down, gates, at_down = noise(192, 16), noise(16, 192), noise(30, 192), noise(20, 16)
+    outputs = torch.zeros(30, 20, 192, requires_grad=True)
+    ((gates[:, None] * outputs) @ down.T * at_down).sum().backward()
+    relative = outputs.grad.flatten(0, 1) * up.norm(dim=1)
+    ideal = relative.T @ relative
+
+    weights = {"mlp.up_proj.weight": up, "mlp.down_proj.weight": down}
+    if rotated:
+        rotate_mlp(weights)
+    (found,) = up_hessian(weights, gates.T @ gates, (at_down.T @ at_down)[None])
+    assert (found - ideal).norm() < 1e-4 * ideal.norm()
 
 
 @pytest.mark.parametrize("format", ["int4", "lpbq32", "int8"])

@@ -22,6 +22,7 @@ from llm.pipeline.quantized import Quantized
 from llm.pipeline.sweep import Parts, Tensors, Work, load, save, sweep
 from llm.pipeline.write import write
 from llm.planning.effort import BACKWARD_STRIDE
+from llm.quant import yaqa
 from llm.quant.gptq import Hessians
 from llm.quant.rounding import prefixed, round_block, round_matrix
 from llm.quant.scheme import EMBEDDING
@@ -79,13 +80,17 @@ def _block(
         run(x[:_OPENING], cache, channels, product)
     model.level(layer, weights, channels)
 
-    hessians = Hessians()
+    gated = bool(outputs) and settings.block == "standard"
+    hessians = Hessians(yaqa.GATES) if gated else Hessians()
     prefix, cache = run_block(graph, config, weights, state["prefix"], empty_cache(config))
     visit, product = hessians if settings.methods.gptq else None, gemm.Rough()
     for x in sequences:
         x[:] = run_block(graph, config, weights, x, cache, visit, product)[0]
     del product
-    at_outputs = load(outputs[layer]) if outputs else None
+    at_outputs = load(outputs[layer]) if outputs else {}
+    if gated:
+        gates = hessians.pop(yaqa.GATES)
+        at_outputs[yaqa.UP] = yaqa.up_hessian(weights, gates, at_outputs[yaqa.DOWN])
     stored = round_block(graph, weights, settings.formats(layer), hessians, at_outputs)
     stored |= prefixed("channels", channels) | {"prefix.k": cache[0], "prefix.v": cache[1]}
     save(stored, path)

@@ -71,6 +71,7 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
 
     effort, longest = plan_effort(config, settings), max(1024, *settings.context)
     tokens = settings.calibration_tokens + effort.tokens
+    inputs += [config.mlp] if effort.tokens else []  # the gates
     rounding = _PASSES_A_WEIGHT * (blocks + head) * speeds.element
     if settings.methods.gptq:
         hessians = sum(tokens * n * (n + 512) / 2 + n**3 for n in inputs)

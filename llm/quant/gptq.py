@@ -28,14 +28,17 @@ _TRIES = torch.arange(-3, 2)[:, None]  # around the multiplier that would just h
 
 
 class Hessians:
-    """A walker's hook that sums `x.T @ x` over the inputs of the linear layers, upper half only."""
+    """A walker's hook that sums `x.T @ x` over the inputs of the linear layers, and over the nodes
+    named in `others`. Only the upper half is summed."""
 
-    def __init__(self) -> None:
+    def __init__(self, *others: str) -> None:
+        self._others = others
         self._sums: dict[str, Tensor] = {}
         self._tokens: Counter[str] = Counter()
 
     def __call__(self, node: Node, x: Tensor) -> Tensor:
-        if node.op == "linear_input" and node.name.removesuffix(".input") not in ADDED_LAYERS:
+        read = node.op == "linear_input" and node.name.removesuffix(".input") not in ADDED_LAYERS
+        if read or node.name in self._others:
             self.add(node.name, x.flatten(0, -2))
         return x
 
@@ -49,9 +52,13 @@ class Hessians:
             # In float32: bfloat16 would lose the small eigenvalues.
             self._sums[name][band, start:] += gemm.exact(columns[band], columns[start:])
 
+    def pop(self, name: str) -> Tensor:
+        upper = self._sums.pop(name).triu_()
+        return upper.add_(upper.triu(1).T)
+
     def rounder(self, name: str) -> "Rounder | None":
         """It takes over the Hessian of that input, if there is one."""
-        return Rounder(self._sums.pop(name), self._tokens[name]) if name in self._sums else None
+        return Rounder(self.pop(name), self._tokens[name]) if name in self._sums else None
 
 
 class Rounder:
@@ -65,7 +72,7 @@ class Rounder:
     """
 
     def __init__(self, hessian: Tensor, tokens: int) -> None:
-        self._hessian = hessian.triu_().add_(hessian.triu(1).T)
+        self._hessian = hessian
         diagonal = hessian.diagonal()
         diagonal += _LEAST_DAMPING * diagonal.mean().clamp(min=1e-12)
         pivot = torch.linalg.cholesky(hessian).diagonal().square().mean()

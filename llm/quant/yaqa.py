@@ -5,7 +5,8 @@ errors `E` in the weights, where `H` is GPTQ's Hessian and `G` the covariance of
 the outputs. So rows are rounded in a few groups, and later groups make up for earlier ones.
 
 That pays where gradients have few directions. Those of a head's queries and keys do, and those of
-the residual stream somewhat. In `gate_proj` and `up_proj`, the correlations are mostly chance.
+the residual stream somewhat. In `gate_proj` and `up_proj`, measured correlations are mostly chance.
+Those of `up_proj` can be derived, though, from the gates and from `down_proj`.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,11 +14,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from llm.checkpoint.config import HADAMARD
 from llm.quant.outliers import token_weights
 from llm.quant.weights import dequantize
 
 _BY_HEAD = ("self_attn.q_proj", "self_attn.k_proj")
-LAYERS = (*_BY_HEAD, "self_attn.o_proj", "mlp.down_proj")
+GATES, UP, DOWN = "mlp.silu", "mlp.up_proj", "mlp.down_proj"
+LAYERS = (*_BY_HEAD, "self_attn.o_proj", DOWN)  # whose gradients are measured
 _GROUPS = 8  # each runs GPTQ's loop again, and 32 leave under a tenth less error
 # Of each row's own diagonal, and of the mean. Without the latter, rows that seem not to matter,
 # such as those of a head that rests on the attention sink, take on errors that wake them.
@@ -32,10 +35,23 @@ def output_hessian(name: str, weight: Tensor, gradients: Tensor, head_dim: int) 
     return blocks @ blocks.mT
 
 
+def up_hessian(weights: Mapping[str, Tensor], gates: Tensor, at_down: Tensor) -> Tensor:
+    """What `output_hessian` would give for `up_proj` with endless text, if the gates and the
+    gradients at `down_proj` were independent. It overwrites `gates`, their sum of `x.T @ x`."""
+    down = weights[f"{DOWN}.weight"]
+    if (mixing := weights.get(f"{HADAMARD}.weight")) is not None:
+        mixing = mixing.unflatten(0, (-1, mixing.shape[1]))
+        down = torch.einsum("ogi,gij->ogj", down.unflatten(1, mixing.shape[:2]), mixing).flatten(1)
+    down = down * _units(UP, weights[f"{UP}.weight"])
+    return gates.mul_(down.T @ (at_down[0] @ down))[None]
+
+
 def _units(name: str, weight: Tensor) -> Tensor:
     """What errors are measured in. Rows of queries and keys differ widely in size, and `scale_keys`
-    changes their sizes after `G` is taken, so theirs count relative to the row."""
-    return weight.norm(dim=1).clamp(min=1e-12) if name in _BY_HEAD else torch.ones(len(weight))
+    changes their sizes after `G` is taken, so theirs count relative to the row. `scale_mlp` makes
+    those of `up_proj` differ as widely."""
+    relative = name in (*_BY_HEAD, UP)
+    return weight.norm(dim=1).clamp(min=1e-12) if relative else torch.ones(len(weight))
 
 
 def round_in_groups(
