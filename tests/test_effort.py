@@ -92,9 +92,9 @@ def test_writing_continues_the_prompts_and_resumes(short, tmp_path, monkeypatch,
     monkeypatch.setenv("LLM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("llm.planning.effort._TOGETHER", 24)
     model = model_of(short, calibration_tokens=1400)
-    written, prompts = write(model), model.calibration.prompts(45)
-    assert len(written) == 45 and {len(ids) for ids in written} == {47}
-    for ids, prompt in zip(written, prompts[::2] + prompts[1::2], strict=True):
+    written, prompts = write(model), model.calibration.prompts(90)
+    assert len(written) == 90 and {len(ids) for ids in written} == {47}
+    for ids, prompt in zip(written, [p for i in range(4) for p in prompts[i::4]], strict=True):
         assert ids[: len(prompt)] == prompt[:47] and END_OF_TEXT not in ids
         assert START_OF_TURN in prompt or START_OF_TURN not in ids
     next(tmp_path.glob("text-*/001")).unlink()
@@ -108,6 +108,17 @@ def test_an_empty_cache_gets_the_same_weights_again(short, tmp_path, monkeypatch
     first = [entry.digest for entry in quantize(model_of(short)).entries]
     shutil.rmtree(tmp_path / "cache")
     assert [entry.digest for entry in quantize(model_of(short)).entries] == first
+
+
+def test_output_hessians_sum_over_all_batches(short, monkeypatch):
+    monkeypatch.setattr("llm.pipeline.gradients.head_gradient", lambda _, x: torch.ones_like(x))
+    monkeypatch.setattr("llm.pipeline.gradients._TOGETHER", 2)
+    ids = torch.randint(500, (3, 20), generator=torch.Generator().manual_seed(0)).tolist()
+    whole, first, rest = (
+        load(output_hessians(model_of(short), part)[0]) for part in (ids, ids[:2], ids[2:])
+    )
+    for name, hessian in whole.items():
+        assert (first[name] + rest[name] - hessian).norm() < 1e-2 * hessian.norm()
 
 
 def test_output_hessians_match_the_gradients_of_transformers(short, monkeypatch):

@@ -5,7 +5,6 @@ waits on disk for the way back. The stage's state is the gradient of the residua
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -26,6 +25,7 @@ from llm.quant import yaqa
 from llm.tuning.sensitivity import head_gradient
 
 _CODE = kit_code(__name__)
+_TOGETHER = 32  # sequences whose logits, or whose layers' gradients, are held at once
 Inputs = Callable[[int], Tensors]  # of a block, or of the head after the last
 
 
@@ -90,33 +90,35 @@ def _forward(model: Model, sequences: list[list[int]], folder: Path) -> None:
 def _head(model: Model, inputs_of: Inputs, _: Tensors, path: Path) -> Tensors:
     x = inputs_of(model.config.layers)["x"]
     save({}, path)
-    return {"gradient": head_gradient(model.prepared, x.flatten(0, 1)).reshape(x.shape)}
+    parts = [head_gradient(model.prepared, part.flatten(0, 1)) for part in x.split(_TOGETHER)]
+    return {"gradient": torch.cat(parts).reshape(x.shape)}
 
 
 def _block(model: Model, inputs_of: Inputs, layer: int, state: Tensors, path: Path) -> Tensors:
     config, given = model.config, inputs_of(layer)
     graph, weights = model.graphs.unrotated(layer), model.prepared.block_weights(layer)
     seen: Tensors = {}
-    onward: list[Tensor] = []
-    found: dict[str, list[Tensor]] = defaultdict(list)
+    hessians: Tensors = {}
 
     def keep(node: Node, value: Tensor) -> Tensor:
         if node.name in yaqa.LAYERS and value.requires_grad:
             seen[node.name] = value
         return value
 
-    for x, gradient in zip(given["x"], state["gradient"], strict=True):
+    def backward(x: Tensor, gradient: Tensor) -> list[Tensor]:
+        """The gradients at the layers. That at the block's input replaces `gradient`."""
         x = x.clone().requires_grad_()
         y, _ = run_block(graph, config, weights, x, (given["k"], given["v"]), keep)
-        earlier, *at_layers = torch.autograd.grad(
-            y, [x, *seen.values()], gradient, materialize_grads=True
+        gradient[:], *at_layers = torch.autograd.grad(
+            y, [x, *seen.values()], gradient.clone(), materialize_grads=True
         )
-        for name, g in zip(seen, at_layers, strict=True):
-            found[name].append(g.flatten(0, -2))
-        onward.append(earlier)
-    hessians = {
-        name: yaqa.output_hessian(name, weights[f"{name}.weight"], torch.cat(gs), config.head_dim)
-        for name, gs in found.items()
-    }
+        return [g.flatten(0, -2) for g in at_layers]
+
+    for batch in zip(given["x"].split(_TOGETHER), state["gradient"].split(_TOGETHER), strict=True):
+        found = zip(*map(backward, *batch), strict=True)
+        for name, parts in zip(seen, found, strict=True):
+            weight = weights[f"{name}.weight"]
+            hessian = yaqa.output_hessian(name, weight, torch.cat(parts), config.head_dim)
+            hessians[name] = hessian.add_(hessians.get(name, 0))
     save(hessians, path)
-    return {"gradient": torch.stack(onward)}
+    return state

@@ -21,7 +21,6 @@ from llm.pipeline.model import Model
 from llm.pipeline.quantized import Quantized
 from llm.pipeline.sweep import Parts, Tensors, Work, load, save, sweep
 from llm.pipeline.write import write
-from llm.planning.effort import BACKWARD_STRIDE
 from llm.quant import yaqa
 from llm.quant.gptq import Hessians
 from llm.quant.rounding import prefixed, round_block, round_matrix
@@ -37,7 +36,7 @@ def quantize(model: Model) -> Quantized:
     warn_if_short(model.calibration.sequences)
     written = write(model)  # nothing at normal effort
     sequences = model.calibration.sequences + written
-    outputs = output_hessians(model, written[::BACKWARD_STRIDE])
+    outputs = output_hessians(model, written)
     inputs = {
         "checkpoint": model.checkpoint.fingerprint(),
         "code": [_CODE, model.code_key],

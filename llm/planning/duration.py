@@ -15,7 +15,7 @@ import torch
 from llm.artifact.settings import Settings, matrix_shapes
 from llm.checkpoint.config import ModelConfig
 from llm.model import gemm
-from llm.planning.effort import BACKWARD_STRIDE, plan_effort
+from llm.planning.effort import plan_effort
 
 # docs/benchmarks.md sets the estimates that these give beside the exports' times.
 _PASSES_A_CHANNEL = 20  # for a token in a block, over each channel of its stream and its MLP
@@ -81,7 +81,7 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
         for name, (rows, n) in matrix_shapes(config).items():
             if name.startswith("layers.") and settings.format(name).bits == 4:
                 rounding += rows * n * (3 * n * speeds.exact + _PASSES_TO_ANNEAL * speeds.element)
-    sampled = min(tokens, 2048) * bool(settings.open_layers) + effort.tokens / BACKWARD_STRIDE
+    sampled = min(tokens, 2048) * bool(settings.open_layers) + effort.tokens
     observed = min(settings.calibration_tokens, 8192)
     reading = effort.batches * effort.length * (blocks + head) * _PASSES_TO_READ * speeds.element
     graphs = len(settings.step_tokens) * len(settings.context)

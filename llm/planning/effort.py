@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from llm.artifact.settings import Settings, matrix_shapes
 from llm.checkpoint.config import ModelConfig
 
-_WRITTEN = 1.5  # tokens, for each calibration token
+_WRITTEN = 3  # tokens, for each calibration token
 _LENGTH = 160  # short sequences are more varied, and more of them share each read of the weights
 _CACHE = 2 * 2**30  # bytes of keys and values while writing
 _TOGETHER = 256  # more sequences write no faster
-BACKWARD_STRIDE = 3  # every third written sequence also takes a backward pass
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def plan_effort(config: ModelConfig, settings: Settings) -> Effort:
     block = sum(map(math.prod, config.layer_shapes().values()))
     # One layer's cache is also held in float32.
     cache = math.ceil(sequences / batches) * layer_cache * (config.layers + 2)
-    streams = 4 * math.ceil(sequences / BACKWARD_STRIDE) * length * config.hidden
+    streams = 4 * sequences * length * config.hidden
     outputs = 2 * config.hidden**2 + (config.heads + config.kv_heads) * config.head_dim**2
     # The copy of the weights that writing reads is gone before the backward pass starts.
     disk = max(2 * weights, config.layers * (streams + 4 * outputs))

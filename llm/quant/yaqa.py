@@ -2,7 +2,7 @@
 
 GPTQ takes all of a layer's outputs to matter alike. But the KL from float is about `tr(EᵀGEH)` for
 errors `E` in the weights, where `H` is GPTQ's Hessian and `G` the covariance of the gradients at
-the outputs. So rows are rounded in a few groups, and later groups make up for earlier ones.
+the outputs. So rows are rounded in groups, and later groups make up for earlier ones.
 
 That pays where gradients have few directions. Those of a head's queries and keys do, and those of
 the residual stream somewhat. In `gate_proj` and `up_proj`, measured correlations are mostly chance.
@@ -21,7 +21,7 @@ from llm.quant.weights import dequantize
 _BY_HEAD = ("self_attn.q_proj", "self_attn.k_proj")
 GATES, UP, DOWN = "mlp.silu", "mlp.up_proj", "mlp.down_proj"
 LAYERS = (*_BY_HEAD, "self_attn.o_proj", DOWN)  # whose gradients are measured
-_GROUPS = 8  # each runs GPTQ's loop again, and 32 leave under a tenth less error
+_GROUPS = 32  # each runs GPTQ's loop again
 # Of each row's own diagonal, and of the mean. Without the latter, rows that seem not to matter,
 # such as those of a head that rests on the attention sink, take on errors that wake them.
 _OWN_DAMPING, _MEAN_DAMPING = 0.2, 0.3
