@@ -110,8 +110,20 @@ def test_an_empty_cache_gets_the_same_weights_again(short, tmp_path, monkeypatch
     assert [entry.digest for entry in quantize(model_of(short)).entries] == first
 
 
+def gradient_of_a_sum(prepared, x, seed):
+    return torch.ones_like(x)
+
+
+def test_each_batch_draws_its_own_tokens(short, monkeypatch):
+    monkeypatch.setattr("llm.pipeline.gradients._TOGETHER", 1)
+    ids = torch.randint(500, (1, 20), generator=torch.Generator().manual_seed(0)).tolist()
+    once, twice = (load(output_hessians(model_of(short), ids * n)[0]) for n in (1, 2))
+    for name, hessian in once.items():
+        assert (twice[name] - 2 * hessian).norm() > 0.1 * hessian.norm()
+
+
 def test_output_hessians_sum_over_all_batches(short, monkeypatch):
-    monkeypatch.setattr("llm.pipeline.gradients.head_gradient", lambda _, x: torch.ones_like(x))
+    monkeypatch.setattr("llm.pipeline.gradients.head_gradient", gradient_of_a_sum)
     monkeypatch.setattr("llm.pipeline.gradients._TOGETHER", 2)
     ids = torch.randint(500, (3, 20), generator=torch.Generator().manual_seed(0)).tolist()
     whole, first, rest = (
@@ -123,7 +135,7 @@ def test_output_hessians_sum_over_all_batches(short, monkeypatch):
 
 def test_output_hessians_match_the_gradients_of_transformers(short, monkeypatch):
     """With the sum of the last block's outputs in place of drawn tokens' likelihood."""
-    monkeypatch.setattr("llm.pipeline.gradients.head_gradient", lambda _, x: torch.ones_like(x))
+    monkeypatch.setattr("llm.pipeline.gradients.head_gradient", gradient_of_a_sum)
     model = model_of(short, methods={"rotate_residual": False})
     ids = torch.randint(500, (3, 20), generator=torch.Generator().manual_seed(0))
     found = load(output_hessians(model, ids.tolist())[0])

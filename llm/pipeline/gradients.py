@@ -90,7 +90,10 @@ def _forward(model: Model, sequences: list[list[int]], folder: Path) -> None:
 def _head(model: Model, inputs_of: Inputs, _: Tensors, path: Path) -> Tensors:
     x = inputs_of(model.config.layers)["x"]
     save({}, path)
-    parts = [head_gradient(model.prepared, part.flatten(0, 1)) for part in x.split(_TOGETHER)]
+    parts = [
+        head_gradient(model.prepared, part.flatten(0, 1), seed)
+        for seed, part in enumerate(x.split(_TOGETHER))
+    ]
     return {"gradient": torch.cat(parts).reshape(x.shape)}
 
 

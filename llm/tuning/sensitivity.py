@@ -63,12 +63,12 @@ def sensitivities(
     return costs
 
 
-def head_gradient(prepared: Prepared, x: Tensor) -> Tensor:
+def head_gradient(prepared: Prepared, x: Tensor, seed: int = 0) -> Tensor:
     """At the head's input, the gradient is a drawn token's row less the mean row. Both are kept up
     as the vocabulary passes by in parts, so no more logits than a part's are ever held."""
     config, gain = prepared.checkpoint.config, prepared.head_gain()
     normed = torch.rms_norm(x.requires_grad_(), gain.shape, gain, config.norm_eps)
-    draws = torch.Generator().manual_seed(0)
+    draws = torch.Generator().manual_seed(seed)
     total, drawn, mean = torch.full((len(x), 1), -torch.inf), *torch.zeros(2, *x.shape)
     for rows in config.vocabulary_parts():
         weight = prepared.head_rows(rows)
