@@ -67,13 +67,15 @@ void Engine::run(const Step& step, const Tree& tree) {
 
 void Engine::keep(int count) {
   ids_.insert(ids_.end(), bound().ids, bound().ids + count);
-  cache_.append(0, count, step_->tokens);
+  cache_.append(count, step_->tokens);
 }
 
 void Engine::keep(const Tree& tree, int row) {
-  if (row > 0) keep(tree, tree.parents[row]);
-  ids_.push_back(tree.ids[row]);
-  cache_.append(row, 1, step_->tokens);
+  const int count = tree.depths[row] + 1;
+  int path[kMaxTreeSize];
+  for (; row >= 0; row = tree.parents[row]) path[tree.depths[row]] = row;
+  for (int i = 0; i < count; ++i) ids_.push_back(tree.ids[path[i]]);
+  cache_.append(path, count, step_->tokens);
 }
 
 int Engine::run_head(int first, int count) {

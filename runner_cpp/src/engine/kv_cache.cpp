@@ -1,6 +1,7 @@
 #include "engine/kv_cache.h"
 
 #include <cstring>
+#include <type_traits>
 
 #include "engine/fill.h"
 
@@ -11,11 +12,8 @@ size_t row_bytes(const KvCache::Tensor& tensor) {
   return tensor.entry->inner * tensor.entry->bytes;
 }
 
-// A size known at compile time makes each copy one store.
 template <size_t kBytes>
-void scatter(char* out, size_t out_stride, const char* in, size_t in_stride, size_t count) {
-  for (size_t i = 0; i < count; ++i) std::memcpy(out + i * out_stride, in + i * in_stride, kBytes);
-}
+using Constant = std::integral_constant<size_t, kBytes>;
 
 }  // namespace
 
@@ -37,10 +35,28 @@ void KvCache::set_slots(int slots) {
   slots_ = slots;
 }
 
-void KvCache::append(int first, int count, int tokens) {
+void KvCache::append(int count, int tokens) {
+  if (size_ + count > slots_) set_slots(capacity_);
+  for (const Tensor& tensor : tensors_) copy_in(tensor, tensor.update, count, tokens);
+  size_ += count;
+}
+
+// Transposed keys take one element a token in each of a thousand cache lines. So each line gets all
+// its tokens at once.
+void KvCache::append(const int* rows, int count, int tokens) {
   if (size_ + count > slots_) set_slots(capacity_);
   for (const Tensor& tensor : tensors_) {
-    copy_in(tensor, tensor.update + first * row_bytes(tensor), count, tokens);
+    const auto gather = [&](auto bytes) {
+      const size_t outer = tensor.entry->outer, stride = slots_ * bytes;
+      char* out = tensor.data + size_ * bytes;
+      const char* in = tensor.update;
+      for (size_t i = 0; i < outer; ++i, out += stride, in += tokens * bytes) {
+        for (int j = 0; j < count; ++j) std::memcpy(out + j * bytes, in + rows[j] * bytes, bytes);
+      }
+    };
+    // A size known at compile time makes each copy one store.
+    const size_t bytes = row_bytes(tensor);
+    bytes == 1 ? gather(Constant<1>()) : bytes == 2 ? gather(Constant<2>()) : gather(bytes);
   }
   size_ += count;
 }
@@ -78,9 +94,6 @@ void KvCache::copy_in(const Tensor& tensor, const char* source, int count, int s
   const size_t row = row_bytes(tensor), outer = tensor.entry->outer, bytes = count * row;
   const size_t stride = slots_ * row, source_stride = source_slots * row;
   char* out = tensor.data + size_ * row;
-  // Transposed keys take one element in each of a thousand rows.
-  if (bytes == 1) return scatter<1>(out, stride, source, source_stride, outer);
-  if (bytes == 2) return scatter<2>(out, stride, source, source_stride, outer);
   for (size_t i = 0; i < outer; ++i) {
     std::memcpy(out + i * stride, source + i * source_stride, bytes);
   }

@@ -25,8 +25,10 @@ class KvCache {
 
   // Lays the tensors out for a step with `slots` >= size(), in place.
   void set_slots(int slots);
-  // Takes `count` tokens, from `first` on, of the updates of a step of `tokens`.
-  void append(int first, int count, int tokens);
+  // Takes the first `count` tokens of the updates of a step of `tokens`.
+  void append(int count, int tokens);
+  // The same for the tokens in `count` of its `rows`.
+  void append(const int* rows, int count, int tokens);
   void truncate(int size);
 
   // The packed form is [outer, size, inner] of each tensor in turn.
