@@ -57,6 +57,20 @@ def test_sensitivities_foretell_the_kl(tiny_model, layers):
     assert 0.5 < foretold / kl < 2
 
 
+def test_sensitivities_are_the_same_on_a_cpu_with_bfloat16(tiny_model, tmp_path, monkeypatch):
+    model = simulation_of(tiny_model(), scheme="16a4w").quantized.model
+    costs = []
+    for bits in (torch.float32, torch.bfloat16):
+
+        def product(_, x, weight, bits=bits):
+            return x.to(bits).float() @ weight.to(bits).float().T
+
+        monkeypatch.setenv("LLM_CACHE_DIR", str(tmp_path / str(bits)))
+        monkeypatch.setattr("llm.model.gemm.Rough.__call__", product)
+        costs.append(layer_costs(model, 512))
+    assert costs[0] == costs[1]
+
+
 def test_an_export_widens_the_fragile_layers_and_keeps_named_formats(uneven, tmp_path):
     recipe = tmp_path / "x.toml"
     recipe.write_text(f"source = '{uneven}'\n[weights.16a4w]\n'*.q_proj' = 'lpbq16'\n")

@@ -91,8 +91,8 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
         "write": run(effort.tokens, effort.length, speeds.exact)
         + effort.tokens * head * speeds.exact
         + reading,
-        "gradients": run(sampled, 128, speeds.rough)
-        + run(2.5 * sampled, 128, speeds.exact)
+        "gradients": run(effort.tokens, 128, speeds.rough)
+        + run(3.5 * sampled - effort.tokens, 128, speeds.exact)
         + 2 * sampled * head * speeds.exact,
         "quantize": run(1.3 * tokens, 400, speeds.rough) + rounding,
         "calibrate": run(observed, 400, speeds.rough)

@@ -45,8 +45,8 @@ def sensitivities(
         run, channels = functools.partial(run_block, graph, config, weights), Channels()
         visited.append((prefix, x, channels))
         prefix, cache = run(prefix, empty_cache(config))
-        product = gemm.Rough()
-        x = torch.cat([run(part, cache, channels, product)[0] for part in x.split(lengths)])
+        # In float32 on every CPU: bfloat16 moves the costs enough to change one format in twenty.
+        x = torch.cat([run(part, cache, channels)[0] for part in x.split(lengths)])
 
     gradient = head_gradient(prepared, x)
     costs: dict[str, float] = {}
