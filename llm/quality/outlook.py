@@ -22,7 +22,7 @@ _USUAL = {
     "16a16w": {135e6: 0.00006},
     "16a8w": {135e6: 0.0012},
     "8a8w": {135e6: 0.017},
-    "16a4w": {135e6: 0.05, 360e6: 0.07, 1.7e9: 0.058, 3.1e9: 0.033},
+    "16a4w": {135e6: 0.05, 360e6: 0.066, 1.7e9: 0.061, 3.1e9: 0.033},
 }
 _ALIKE = 1.5  # models and texts differ by this factor
 _EFFORT_SAVES = 0.07  # of the KL that the weights cause
