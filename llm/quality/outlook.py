@@ -19,9 +19,9 @@ from llm.tuning.budget import Prices
 
 # KL on the kit's held-out text, by scheme and parameters: the default builds of docs/benchmarks.md.
 _USUAL = {
-    "16a16w": {135e6: 0.00006},
+    "16a16w": {135e6: 0.00008},
     "16a8w": {135e6: 0.0012},
-    "8a8w": {135e6: 0.017},
+    "8a8w": {135e6: 0.018},
     "16a4w": {135e6: 0.05, 360e6: 0.066, 1.7e9: 0.061, 3.1e9: 0.033},
 }
 _ALIKE = 1.5  # models and texts differ by this factor
