@@ -22,7 +22,7 @@ _USUAL = {
     "16a16w": {135e6: 0.00008},
     "16a8w": {135e6: 0.0012},
     "8a8w": {135e6: 0.018},
-    "16a4w": {135e6: 0.05, 360e6: 0.066, 1.7e9: 0.061, 3.1e9: 0.033},
+    "16a4w": {135e6: 0.05, 360e6: 0.066, 1.7e9: 0.061, 3.1e9: 0.037},
 }
 _ALIKE = 1.5  # models and texts differ by this factor
 _EFFORT_SAVES = 0.07  # of the KL that the weights cause
