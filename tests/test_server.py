@@ -65,6 +65,15 @@ def has_ended(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
+def leaves_midway(server, chat):
+    """False if the reply was whole by then: the simulation needs only half a second for it."""
+    whole = f"reply: {LONG['max_tokens']} tokens"
+    before = server.log.read_text().count(whole)
+    with chat(**LONG, stream=True) as stream:
+        next(stream)
+    return server.log.read_text().count(whole) == before
+
+
 def check_api(server, pte):
     """All kinds of request, and a client that leaves."""
     client = connect(server)
@@ -100,8 +109,7 @@ def check_api(server, pte):
     with pytest.raises(openai.BadRequestError) as refused:
         client.completions.create(model="m", prompt=[5] * 300, stream=True)
     assert refused.value.code == "context_length_exceeded"
-    with chat(**LONG, stream=True) as stream:
-        next(stream)
+    wait_until(lambda: leaves_midway(server, chat))
     assert chat(**SHORT).choices[0].message.content == expected
     wait_until(lambda: "(cancelled)" in server.log.read_text())
     assert server.log.read_text().count("loaded in") == 1
