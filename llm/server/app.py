@@ -14,7 +14,6 @@ from starlette.requests import ClientDisconnect
 from llm.artifact.manifest import Manifest
 from llm.server.access import check_caller, check_key
 from llm.server.errors import ApiError
-from llm.server.history import spell_calls
 from llm.server.options import Options
 from llm.server.queue import Job, Queue
 
@@ -23,7 +22,7 @@ _BODY_S = 60  # an upload holds a place in the queue
 
 
 def make_app(queue: Queue, manifest: Manifest, backend: str, options: Options) -> FastAPI:
-    model, format = manifest.model.name, manifest.text.chat or {}
+    model = manifest.model.name
 
     async def caller(request: Request) -> None:
         check_caller(request, options)
@@ -59,8 +58,6 @@ def make_app(queue: Queue, manifest: Manifest, backend: str, options: Options) -
     async def chat(request: Request, job: Annotated[Job, Depends(place)]) -> Response:
         body = await _read(request)
         streaming = _is_streaming(body, needed="messages", foreign="prompt")
-        if format.get("forgets_calls") and isinstance(format["tools"], dict):
-            body = spell_calls(body, format["tools"])
         return await _answer(request, queue, job, body, streaming)
 
     @api.post("/completions")
