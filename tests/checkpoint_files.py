@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import struct
+from dataclasses import replace
 
 import sentencepiece
 import torch
@@ -11,6 +12,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tiny import END_OF_TEXT, tiny_text, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from llm.checkpoint.config import Multipliers
 
 PARTS = {  # Meta's names and Hugging Face's
     "attention_norm": "input_layernorm",
@@ -36,7 +39,11 @@ def rebuild(checkpoint):
         "lm_head.weight": torch.cat([checkpoint.head(rows) for rows in halves]),
     }
     for index in range(config.layers):
-        state |= {f"model.layers.{index}.{k}": v for k, v in checkpoint.layer(index).items()}
+        layer = checkpoint.stored_layer(index)
+        state |= {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}
+    if config.multipliers != Multipliers():  # two of them are in those tensors already
+        rest = replace(config.multipliers, embedding=1.0, logits=1.0)
+        config = replace(config, multipliers=rest, tied=False)
     assert {tensor.dtype for tensor in state.values()} == {torch.float32}
     model = AutoModelForCausalLM.from_config(config.to_transformers())
     model.load_state_dict(state)

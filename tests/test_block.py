@@ -38,6 +38,8 @@ CASES = [
     ("llama", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
     ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     ("mistral", {"sliding_window": 32, "head_dim": 32}),  # as long as the text
+    ("granite", {"attention_bias": True, "mlp_bias": True}),
+    ("granitemoehybrid", {}),
     ("smollm3", {}),
     ("smollm3", {"rope_parameters": YARN, "no_rope_layers": [0, 1]}),
 ]

@@ -55,6 +55,8 @@ def save_bin_shards(folder, state, count):
         ("qwen3", {"rope_parameters": YARN}),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
         ("mistral", {"sliding_window": 96}),
+        ("granite", {"attention_bias": True, "mlp_bias": True}),
+        ("granitemoehybrid", {"tie_word_embeddings": False}),
         ("smollm3", {"attention_bias": True, "mlp_bias": True}),
     ],
 )

@@ -18,9 +18,9 @@ from llm.errors import UserError
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*alpha_pattern")
 
 
-def make_adapter(root, vocab=None, seed=0, saving=None, **settings):
+def make_adapter(root, vocab=None, seed=0, saving=None, family="qwen2", **settings):
     """Writes root/base and root/adapter, and returns peft's model."""
-    model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(root / "base", "qwen2"))
+    model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(root / "base", family))
     torch.manual_seed(seed)
     if vocab:
         model.resize_token_embeddings(vocab, mean_resizing=False)
@@ -47,6 +47,7 @@ def make_adapter(root, vocab=None, seed=0, saving=None, **settings):
         {"modules_to_save": ["embed_tokens"]},
         {"modules_to_save": ["embed_tokens", "lm_head"], "vocab": 520},
         {"vocab": 520},
+        {"family": "granitemoehybrid"},  # its MLP is fused
     ],
     ids=str,
 )

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from checkpoint_files import edit_json
 from plan_support import planned
+from quant_support import float_logits, simulated_logits, simulation_of
 from runner_support import ids_file, rewritten, run, sqnr, turns
 from text_support import Driver
 from tiny import (
@@ -19,9 +21,11 @@ from tiny import (
 from transformers import AutoModelForCausalLM
 
 from llm.checkpoint import open_checkpoint
+from llm.errors import UserError
 from llm.export import export
 from llm.pipeline.assemble import text_parts
 from llm.pipeline.model import Model
+from llm.quality.reference import Reference
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 
@@ -30,6 +34,7 @@ LINEAR = {"rope_type": "linear", "factor": 4.0}
     ("family", "overrides", "shards"),
     [
         ("smollm3", {"rope_parameters": YARN}, 2),  # the second shard reads no RoPE rows
+        ("granitemoehybrid", {}, 1),
         ("mistral", {"rope_parameters": LINEAR, "sliding_window": 64, "num_hidden_layers": 1}, 1),
     ],
 )
@@ -44,6 +49,34 @@ def test_on_the_emulator(tmp_path, family, overrides, shards):
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits[0]
     assert sqnr(expected[1:].numpy(), np.load(dump)) > 30
+
+
+@pytest.mark.parametrize("family", ["granite", "granitemoehybrid"])
+def test_granites_multipliers_reach_the_reference_and_a_rescored_head(tiny_model, family):
+    """Its head is tied, so the exact logits come from the rows of the scaled embedding."""
+    wide = {"16a4w": {"layers.*": "int8"}}
+    simulation = simulation_of(tiny_model(family), scheme="16a4w", kv_bits=16, weights=wide)
+    reference = Reference(simulation.quantized.model)
+    expected = float_logits(tiny_model(family), START_OF_TURN)
+    assert simulation.rescored.shares_embedding
+    assert sqnr(expected, simulated_logits(reference)) > 80
+    assert sqnr(expected, simulated_logits(simulation)) > 25
+
+
+@pytest.mark.parametrize(
+    ("keys", "refusal"),
+    [
+        ({"num_local_experts": 4}, "a mixture of experts"),
+        ({"num_local_experts": ...}, "a mixture of experts"),
+        ({"layer_types": ["mamba", "attention"]}, "recurrent layers"),
+        ({"layer_types": ...}, "recurrent layers"),
+        ({"position_embedding_type": "nope"}, "without RoPE"),
+    ],
+)
+def test_only_a_dense_granite_with_attention_is_accepted(tmp_path, keys, refusal):
+    edit_json(tiny_checkpoint(tmp_path, "granitemoehybrid") / "config.json", **keys)
+    with pytest.raises(UserError, match=refusal):
+        open_checkpoint(str(tmp_path))
 
 
 def text_of(folder, tokenizer):

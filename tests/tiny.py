@@ -39,7 +39,21 @@ SHAPE = {
     "tie_word_embeddings": True,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
 FAMILIES = {
+    "granite": MULTIPLIERS,
+    "granitemoehybrid": {
+        **MULTIPLIERS,
+        "layer_types": ["attention", "attention"],
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 96,
+    },
     "llama": {
         "rms_norm_eps": 1e-5,
         "rope_parameters": {

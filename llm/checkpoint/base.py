@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Protocol
 import xxhash
 
 from llm.base.console import warn
-from llm.checkpoint.config import EMBEDDING, FINAL_NORM, HEAD, ModelConfig
+from llm.checkpoint.config import (
+    EMBEDDING,
+    FINAL_NORM,
+    FUSED_INPUT,
+    FUSED_OUTPUT,
+    HEAD,
+    ModelConfig,
+)
 from llm.errors import UserError
 
 if TYPE_CHECKING:
@@ -89,14 +96,25 @@ class Checkpoint(ABC):
             self._fingerprint = digest.hexdigest()
         return self._fingerprint
 
-    def layer(self, index: int) -> dict[str, "Tensor"]:
+    def stored_layer(self, index: int) -> dict[str, "Tensor"]:
+        """By the names that the family's own layer has in transformers."""
         if not 0 <= index < self.config.layers:
             raise IndexError(f"layer {index} of {self.config.layers}")
-        weights, names = self.weights(), self.config.layer_shapes()
+        weights, names = self.weights(), self.config.stored_layer_shapes()
         return {name: weights[f"model.layers.{index}.{name}"].read() for name in names}
 
+    def layer(self, index: int) -> dict[str, "Tensor"]:
+        """By the block's names, which are Llama's."""
+        tensors = self.stored_layer(index)
+        if FUSED_INPUT in tensors:
+            gate, up = (half.clone() for half in tensors.pop(FUSED_INPUT).chunk(2))
+            mlp = {"gate_proj": gate, "up_proj": up, "down_proj": tensors.pop(FUSED_OUTPUT)}
+            tensors |= {f"mlp.{name}.weight": weight for name, weight in mlp.items()}
+        return tensors
+
     def embedding(self, rows: slice = slice(None)) -> "Tensor":
-        return self.weights()[EMBEDDING].read(rows)
+        """Includes the embedding's multiplier, which a tied head lacks."""
+        return self.weights()[EMBEDDING].read(rows).mul_(self.config.multipliers.embedding)
 
     def embed(self, ids: "Tensor") -> "Tensor":
         """Reads each row on its own, since the whole table is too large to hold in float."""
@@ -109,7 +127,8 @@ class Checkpoint(ABC):
         return self.weights()[HEAD].read(rows)
 
     def final_norm(self) -> "Tensor":
-        return self.weights()[FINAL_NORM].read()
+        """Includes the multiplier of the logits."""
+        return self.weights()[FINAL_NORM].read().mul_(self.config.multipliers.logits)
 
     def tokenizer(self) -> "PreTrainedTokenizerFast":
         if self._tokenizer is None:

@@ -14,6 +14,10 @@ HEAD = "lm_head.weight"
 # Linear layers that no checkpoint has. The methods `centre_keys` and `rotate_mlp` make them.
 KEY_SHIFT, HADAMARD = ADDED_LAYERS = "self_attn.k_shift", "mlp.hadamard"
 
+# Granite 4 stores gate_proj and up_proj as one matrix, in that order, and down_proj as the other.
+FUSED_MLP_FAMILY = "granitemoehybrid"
+FUSED_INPUT, FUSED_OUTPUT = "shared_mlp.input_linear.weight", "shared_mlp.output_linear.weight"
+
 _ROWS = 8192
 # Far above any model that fits an NPU. Planning takes time and memory in proportion to some.
 _LIMITS = {
@@ -55,10 +59,18 @@ class Yarn:
 
 
 @dataclass(frozen=True)
+class Multipliers:
+    embedding: float = 1.0
+    attention: float | None = None  # of the scores; `None` is the usual 1 / sqrt(head_dim)
+    residual: float = 1.0  # of what attention and the MLP add to the residual stream
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """It is stored in the manifest. A new field needs a default: what older files meant."""
 
-    family: str  # "llama", "mistral", "qwen2", "qwen3" or "smollm3"
+    family: str  # the `model_type` of transformers
     hidden: int
     mlp: int
     layers: int
@@ -80,6 +92,7 @@ class ModelConfig:
     no_rope_layers: tuple[int, ...] = ()
     rope: bool = True  # false only in what `of_layer` gives for those layers
     sliding_window: int | None = None  # `max_positions` is no longer, so it never hides a token
+    multipliers: Multipliers = Multipliers()
 
     def __post_init__(self) -> None:
         fix = "check the model's configuration against its original"
@@ -130,11 +143,20 @@ class ModelConfig:
         shapes["post_attention_layernorm.weight"] = (self.hidden,)
         return shapes
 
+    def stored_layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The same tensors as the checkpoint holds them."""
+        shapes = self.layer_shapes()
+        if self.family != FUSED_MLP_FAMILY:
+            return shapes
+        rest = {name: shape for name, shape in shapes.items() if not name.startswith("mlp.")}
+        fused = {FUSED_INPUT: (2 * self.mlp, self.hidden), FUSED_OUTPUT: (self.hidden, self.mlp)}
+        return rest | fused
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor of the model, by Hugging Face's full name. A tied head is not listed."""
         shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocab, self.hidden)}
         for index in range(self.layers):
-            for name, shape in self.layer_shapes().items():
+            for name, shape in self.stored_layer_shapes().items():
                 shapes[f"model.layers.{index}.{name}"] = shape
         shapes[FINAL_NORM] = (self.hidden,)
         if not self.tied:
@@ -161,7 +183,23 @@ class ModelConfig:
         biases = {"attention_bias": self.qkv_bias, "mlp_bias": self.mlp_bias}
         has_rope = [int(self.of_layer(layer).rope) for layer in range(self.layers)]
         no_ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+        multipliers = {
+            "embedding_multiplier": self.multipliers.embedding,
+            "attention_multiplier": self.multipliers.attention,
+            "residual_multiplier": self.multipliers.residual,
+            "logits_scaling": 1 / self.multipliers.logits,
+        }
         own: dict[str, dict[str, Any]] = {
+            "granite": biases | multipliers,
+            FUSED_MLP_FAMILY: {
+                **multipliers,
+                "attention_bias": self.qkv_bias,
+                "layer_types": ["full_attention"] * self.layers,
+                "mamba_n_heads": 1,  # unused, but it must divide the width
+                "num_local_experts": 0,
+                "position_embedding_type": "rope",
+                "shared_intermediate_size": self.mlp,
+            },
             "llama": biases,
             "mistral": {"sliding_window": None},
             "qwen2": {},

@@ -5,20 +5,23 @@ from dataclasses import replace
 from typing import Any
 
 from llm.base.console import warn
-from llm.checkpoint.config import ModelConfig
+from llm.checkpoint import granite
+from llm.checkpoint.config import FUSED_MLP_FAMILY, ModelConfig
 from llm.checkpoint.config_file import PREQUANTIZED, ConfigFile
 from llm.checkpoint.hf_rope import parse_rope
 from llm.errors import UserError
 
 # The families, with what transformers takes for a key that is absent.
 _DEFAULTS: dict[str, dict[str, Any]] = {
+    "granite": {"positions": 2048},
+    FUSED_MLP_FAMILY: {"positions": 2048},
     "llama": {"positions": 2048},
     "mistral": {"positions": 131072, "kv_heads": 8, "window": 4096},
     "qwen2": {"positions": 32768, "window": 4096},
     "qwen3": {"positions": 32768, "window": 4096, "head_dim": 128},
     "smollm3": {"positions": 32768, "kv_heads": 4, "theta": 2e6, "tied": True},
 }
-_OTHER_MODEL = "use a Llama, Mistral, Qwen2, Qwen3 or SmolLM3 text model"
+_OTHER_MODEL = "use a Granite, Llama, Mistral, Qwen2, Qwen3 or SmolLM3 text model"
 
 # What other families have and the block lacks, by `model_type`. The first match counts.
 _MISSING = {
@@ -26,7 +29,6 @@ _MISSING = {
     r".*(_vl|llava|vlm|_omni|_audio).*|mllama|mistral3": "image or audio inputs",
     r"gemma.*": "GELU and Gemma's norms",
     r"phi3|glm4?": "fused projections",
-    r"granite": "Granite's multipliers",
     r"olmo[23]|exaone4": "norms after attention and the MLP",
     r"lfm2": "convolution layers",
     r".*mamba.*|qwen3_next|qwen3_5.*|falcon_h1|rwkv.*": "recurrent layers",
@@ -49,6 +51,8 @@ def parse_config(settings: ConfigFile, downloaded: bool = False) -> ModelConfig:
     family = _family(settings)
     defaults = _DEFAULTS[family]
     _refuse_variants(settings, downloaded)
+    if family == FUSED_MLP_FAMILY:
+        granite.require_dense(settings)
     hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     kv_heads = heads if "num_key_value_heads" in settings else defaults.get("kv_heads", heads)
     max_positions = settings.count("max_position_embeddings", defaults["positions"])
@@ -66,16 +70,18 @@ def parse_config(settings: ConfigFile, downloaded: bool = False) -> ModelConfig:
         max_positions=max_positions,
         qkv_bias=attention_bias or family == "qwen2",
         o_bias=attention_bias and family != "qwen2",
-        mlp_bias=settings.flag("mlp_bias") and family in ("llama", "smollm3"),
+        mlp_bias=settings.flag("mlp_bias") and family in ("granite", "llama", "smollm3"),
         qk_norm=family == "qwen3",
         tied=settings.flag("tie_word_embeddings", defaults.get("tied", False)),
         **parse_rope(settings, defaults.get("theta", 10000.0), max_positions),
     )
     if family == "smollm3":
         config = replace(config, no_rope_layers=_no_rope_layers(settings, config.layers))
-    if (window := _window(settings, config)) and window < max_positions:
+    if family in ("granite", FUSED_MLP_FAMILY):
+        config = granite.with_granite_keys(settings, config)
+    elif (window := _window(settings, config)) and window < max_positions:
         config = replace(config, sliding_window=window, max_positions=window)
-    if unknown := settings.unread(_HARMLESS):
+    if unknown := settings.unread(_HARMLESS | granite.UNUSED_KEYS):
         warn(f"{settings.where} has unknown keys, which have no effect here: {', '.join(unknown)}")
     return config
 

@@ -68,13 +68,17 @@ class Head(nn.Module):
 
 
 def load_block(weights: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    """Puts attention's 1/sqrt(head_dim) into a checkpoint's layer: the block has no op for it.
+    """Folds into a checkpoint's layer the factors that the block has no op for: the scale of the
+    attention scores, YaRN's factor on queries and keys, and Granite's residual multiplier.
 
-    YaRN's factor on queries and keys goes there too, if the layer has RoPE. `config` is the
-    layer's own, from `ModelConfig.of_layer`.
+    `config` is the layer's own, from `ModelConfig.of_layer`.
     """
-    last = "self_attn.q_norm." if config.qk_norm else "self_attn.q_proj."
-    scale = config.head_dim**-0.5
+    scale = config.multipliers.attention or config.head_dim**-0.5
     if config.yarn and config.rope:
         scale *= config.yarn.attention_factor**2
-    return {name: w * scale if name.startswith(last) else w for name, w in weights.items()}
+    factors = dict.fromkeys(("self_attn.o_proj", "mlp.down_proj"), config.multipliers.residual)
+    factors["self_attn.q_norm" if config.qk_norm else "self_attn.q_proj"] = scale
+    return {
+        name: w if (factor := factors.get(name.rpartition(".")[0], 1)) == 1 else w * factor
+        for name, w in weights.items()
+    }

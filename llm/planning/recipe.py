@@ -18,7 +18,7 @@ from llm.quant.methods import Methods
 from llm.quant.scheme import SCHEMES, WEIGHT_FORMATS
 
 EFFORTS = ("normal", "high")
-_FAMILIES = "Llama, Mistral, Qwen2, Qwen3 and SmolLM"
+_FAMILIES = "Granite, Llama, Mistral, Qwen2, Qwen3 and SmolLM"
 _MAX_BYTES = 2**18
 _MAX_DOTS = 2000  # on a line: tomllib's time and memory grow with the square of a key's parts
 _MAX_NUMBER = 2**24

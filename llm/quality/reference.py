@@ -43,7 +43,7 @@ class Reference:
         ids = torch.tensor([token for sequence in fed for token in sequence])
         streams = list(model.checkpoint.embed(ids).split([*map(len, fed)]))
         for layer in range(model.config.layers):
-            weights = model.checkpoint.layer(layer)
+            weights = self._layers.weights(layer)
             for i, x in enumerate(streams):
                 cache = caches[i] if caches else []
                 past = cache[layer] if layer < len(cache) else None
@@ -70,6 +70,7 @@ class _TransformersLayers:
             shell = AutoModel.from_config(config, attn_implementation="sdpa")
         self._layers: Any = shell.layers  # without storage: each call brings its weights
         self._rope = type(shell.rotary_emb)(config)
+        self.weights = model.checkpoint.stored_layer
 
     def run(self, layer: int, weights: Weights, x: Tensor, cache: Any) -> tuple[Tensor, Any]:
         cache = DynamicCache() if cache is None else cache
@@ -89,6 +90,7 @@ class _TransformersLayers:
 class _OwnLayers:
     def __init__(self, model: Model) -> None:
         self._model = model
+        self.weights = model.checkpoint.layer
 
     def run(self, layer: int, weights: Weights, x: Tensor, cache: Any) -> tuple[Tensor, Any]:
         config = self._model.config

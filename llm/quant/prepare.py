@@ -66,7 +66,8 @@ class Prepared:
     def embedding_gain(self) -> Tensor:
         """The final norm's gain as a matrix in the embedding's basis. With tied weights, the logits
         are the embedding's rows times this, times the hidden state normed with no gain."""
-        gain, rotation = self.checkpoint.final_norm().diag(), self.methods.rotate_residual
+        checkpoint, rotation = self.checkpoint, self.methods.rotate_residual
+        gain = (checkpoint.final_norm() / checkpoint.config.multipliers.embedding).diag()
         return self._rotation(self._rotation(gain), dim=0) if rotation else gain
 
     def block_weights(self, layer: int) -> dict[str, Tensor]:
