@@ -1,10 +1,12 @@
 """Compares a .pte with its float model: SQNR, KL, top-1 agreement, perplexity and generated text.
 
+With --requests it also compares their tool calls.
 Several files are set side by side on the same text, with error bars.
 Exits with 3 if a threshold is missed.
 """
 
 import argparse
+import functools
 import json
 import math
 from dataclasses import fields
@@ -17,7 +19,9 @@ from llm.base import cache, cli, console, files, noise
 from llm.base.plugins import load_plugins
 from llm.errors import UserError
 from llm.quality.gate import Gate
-from llm.quality.options import DECODE_TOKENS, GENERATE, TOKENS, Options
+from llm.quality.options import DECODE_TOKENS, GENERATE, MAX_TOKENS, TOKENS, Options
+from llm.quality.requests import read_requests
+from llm.session import Session
 
 T = TypeVar("T", Options, Gate)
 
@@ -88,8 +92,8 @@ def _parser() -> argparse.ArgumentParser:
         "--generate",
         type=_count,
         metavar="N",
-        help=f"tokens of a reply; default: {GENERATE['sim']}, and none with --text or on the "
-        "emulator unless --prompt, --system or --report asks for replies",
+        help=f"tokens of a reply; default: {GENERATE['sim']}, and none with --text, with "
+        "--requests or on the emulator unless --prompt, --system or --report asks for replies",
     )
     add(
         "--prompt",
@@ -102,12 +106,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--system", type=_text, metavar="TEXT", help="for replies, and chats that have none")
 
+    add = parser.add_argument_group("tool calls").add_argument
+    cli.add_files(add, "--requests", "chat requests with tools, in OpenAI's JSON")
+    add(
+        "--max-tokens",
+        type=cli.positive,
+        metavar="N",
+        help=f"of the reply to a request that sets no limit; default: {MAX_TOKENS}",
+    )
+
     add = parser.add_argument_group("thresholds, which every file must meet").add_argument
     add("--min-sqnr", type=_number, metavar="DB")
     add("--max-kl", type=_number, metavar="NATS")
     add("--min-top1", type=_share, metavar="SHARE", help="as in 0.95")
     add("--max-ppl-ratio", type=_number, metavar="R", help="of the perplexity to float's")
     add("--min-agreement", type=_number, metavar="DB", help="of each graph with the simulation")
+    add("--min-same-calls", type=_share, metavar="SHARE", help="of --requests, with float's calls")
     add("--strict", action="store_true", help="the verdict must be 'sound'")
 
     add = parser.add_argument_group("if the export's inputs have moved").add_argument
@@ -119,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
 def _arguments() -> argparse.Namespace:
     parser = _parser()
     args = parser.parse_args()
-    for flag in ("text", "calibration"):
+    for flag in ("text", "requests", "calibration"):
         if taken := [path for path in getattr(args, flag) if path.suffix.lower() == ".pte"]:
             parser.error(f"--{flag} took {taken[0]} as text: name every .pte before --{flag}")
     if args.backend == "device" and len(args.models) > 1:
@@ -128,9 +142,11 @@ def _arguments() -> argparse.Namespace:
         parser.error("--device needs --backend device")
     if args.backend == "sim" and (args.decode_tokens or args.min_agreement is not None):
         parser.error("--decode-tokens and --min-agreement need --backend htp or device")
+    if not args.requests and (args.max_tokens or args.min_same_calls is not None):
+        parser.error("--max-tokens and --min-same-calls need --requests")
     if args.generate is None:
         asked = args.prompts or args.report or args.system is not None
-        wanted = asked or not (args.text or args.backend == "htp")
+        wanted = asked or not (args.text or args.requests or args.backend == "htp")
         args.generate = GENERATE[args.backend] if wanted else 0
     args.layers |= args.report is not None
     return args
@@ -165,14 +181,20 @@ def main() -> int:
     files.require_utf8(args.checkpoint or "")
     if args.report:
         files.require_writable(args.report, "--report", ".html", ".htm")
+    options = _filled(Options, args)
+    requests = read_requests(builds, options)
+    simulate = functools.partial(
+        Session, backend="sim", checkpoint=args.checkpoint, calibration=args.calibration
+    )
     with cache.in_use():
         with noise.logged():
+            from llm.quality.calls import CallCheck
             from llm.quality.evaluate import evaluate
             from llm.quality.report import render
             from llm.quality.side_summary import side_summary
             from llm.quality.summary import summary
         load_plugins(args.plugins)
-        result = evaluate(builds, _filled(Options, args), _filled(Gate, args))
+        result = evaluate(builds, options, _filled(Gate, args), CallCheck(requests, simulate))
     if args.report:
         with files.whole(args.report) as partial:
             partial.write_text(render(result), encoding="utf-8", errors="replace")

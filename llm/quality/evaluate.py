@@ -14,6 +14,7 @@ from llm.pipeline.reopen import build_twin, reopen
 from llm.pipeline.simulation import Simulation
 from llm.qnn.socs import find_soc
 from llm.quality import advice, host
+from llm.quality.calls import CallCheck
 from llm.quality.compare import Build, score
 from llm.quality.gate import Gate
 from llm.quality.generation import generate, greedy
@@ -34,7 +35,7 @@ _LOWERING = (
 
 
 def evaluate(
-    files: Sequence[tuple[Path, Manifest]], options: Options, gate: Gate
+    files: Sequence[tuple[Path, Manifest]], options: Options, gate: Gate, calls: CallCheck
 ) -> dict[str, Any]:
     """The result that docs/evaluation.md describes. The caller keeps the cache in use."""
     if options.backend == "htp":
@@ -54,6 +55,7 @@ def evaluate(
     decode = options.decode_tokens
     decode = DECODE_TOKENS[options.backend] if decode is None else decode
     longest = max([len(w.ids) for w in windows] + [len(p.ids) + p.tokens for p in prompts])
+    longest = max(longest, calls.positions - 1)
 
     # The builds of one float model run together, and keep their place among the files.
     groups: dict[object, dict[int, Opened]] = defaultdict(dict)
@@ -70,10 +72,15 @@ def evaluate(
             ]
             scores = score(reference, builds, windows, decode)
             ideal = greedy(reference, prompts, first.manifest.text, "float text") if prompts else []
+            runs = [
+                (o.path, o.manifest, b.htp) for o, b in zip(group.values(), builds, strict=True)
+            ]
+            called = iter(calls.compare(reference, first.simulation.quantized.model, runs))
             for (i, own), build, sums in zip(group.items(), builds, scores, strict=True):
                 announce(own.path)
                 generation = generate(ideal, build, prompts, own.manifest.text) if prompts else []
                 result = _judged(own, sums.figures(), generation, inputs, options)
+                result["calls"] = next(called)
                 result["missed"] = gate.misses(result)
                 done[i] = Evaluated(own.path, own.manifest, result, sums.blocks)
     if len(done) == 1:

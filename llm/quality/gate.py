@@ -14,6 +14,7 @@ class Gate:
     min_top1: float | None = None
     max_ppl_ratio: float | None = None
     min_agreement: float | None = None
+    min_same_calls: float | None = None
     strict: bool = False
 
     def misses(self, result: Mapping[str, Any]) -> list[str]:
@@ -37,6 +38,8 @@ def _figures(result: Mapping[str, Any]) -> Iterator[tuple[str, str, float | None
     yield "max_kl", "KL", result["kl"]
     yield "min_top1", "top-1 agreement", result["top1"]
     yield "max_ppl_ratio", "perplexity ratio", result["ppl"] and result["ppl"] / result["ppl_float"]
+    if result["calls"]:
+        yield "min_same_calls", "share of requests with the same calls", result["calls"]["share"]
     for graph, pairs in result["graphs"].items():
         if "sim_htp" in pairs:
             yield "min_agreement", f"{graph} graph's agreement in dB", pairs["sim_htp"]["sqnr_db"]

@@ -47,7 +47,7 @@ def shared_inputs(builds: Sequence[Opened], options: Options) -> Inputs:
             )
     if (count := sum(len(window.ids) for window in inputs.windows)) < (options.tokens or 0):
         console.warn(f"the text has only {count:,} tokens")
-    only_in_text = options.system is not None and not inputs.prompts
+    only_in_text = options.system is not None and not (inputs.prompts or options.requests)
     if only_in_text and inputs == _inputs(first, context, replace(options, system=None)):
         console.warn("--system changes nothing: no reply is generated, and no chat lacks one")
     return inputs

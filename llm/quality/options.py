@@ -9,6 +9,7 @@ from pathlib import Path
 TOKENS = {"sim": None, "htp": 128, "device": 1024}
 DECODE_TOKENS = {"sim": 0, "htp": 4, "device": 64}
 GENERATE = {"sim": 32, "htp": 8, "device": 32}
+MAX_TOKENS = 512  # of the reply to a request that sets no limit
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Options:
     generate: int = 0
     prompts: Sequence[str] = ()
     system: str | None = None
+    requests: Sequence[Path] = ()
+    max_tokens: int | None = None
     layers: bool = False
     checkpoint: str | None = None
     calibration: Sequence[Path] = ()

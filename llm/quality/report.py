@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from llm.errors import printable
-from llm.quality import side_summary, summary
+from llm.quality import calls_summary, side_summary, summary
 from llm.quality.generation import divergence
 from llm.quality.summary import Result
 from llm.quality.verdict import headline
@@ -31,6 +31,7 @@ def render(result: Result) -> str:
     environment.globals.update(
         summary=summary,
         side=side_summary,
+        calls_summary=calls_summary,
         headline=headline,
         heat_map=_heat_map,
         legend=range(_RAMP[0][0], _RAMP[-1][0] + 1, 5),

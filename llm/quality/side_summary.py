@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from llm.base import console
-from llm.quality import summary
+from llm.quality import calls_summary, summary
 from llm.quality.summary import Result, Turn
 from llm.quality.verdict import headline
 
@@ -36,6 +36,7 @@ def accuracy_rows(result: Result) -> list[list[str]]:
         rows.append(["  difference", "", *gaps])
     for name, key in (("perplexity", "ppl"), ("  in float", "ppl_float")):
         rows.append([name, *(summary.perplexity(build[key]) for build in builds)])
+    rows += calls_summary.table_rows(builds)
     return [*rows, ["verdict", *(headline(build["verdict"]) for build in builds)]]
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from llm.base import console
 from llm.errors import printable
+from llm.quality import calls_summary
 from llm.quality.verdict import headline
 
 Result = Mapping[str, Any]
@@ -106,6 +107,8 @@ def _paragraphs(result: Result) -> Iterator[list[str]]:
         yield [
             console.table(["layer", "worst tensor", "alone dB", "output dB"], *_layer_rows(result))
         ]
+    if result["calls"]:
+        yield from calls_summary.paragraphs(result["calls"])
     verdict = result["verdict"]
     yield [
         f"verdict: {headline(verdict)}",
