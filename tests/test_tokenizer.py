@@ -114,6 +114,35 @@ def test_tekken_splits_every_short_text_as_tokenizers_does(tmp_path):
     assert_same_ids(tokenizer, Driver(tokenizer, tmp_path), texts)
 
 
+def test_offsets_are_those_of_tokenizers(pair):
+    tokenizer, driver = pair
+    backend = tokenizer.backend_tokenizer
+    backend.encode_special_tokens = False
+    model = json.loads(backend.to_str())["model"]
+    byte_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+
+    def lacks(character):
+        if model["byte_fallback"]:
+            return f"<0x{character.encode()[0]:02X}>" not in model["vocab"]
+        letters = byte_letters.pre_tokenize_str(character)[0][0]
+        return not model["unk_token"] and any(letter not in model["vocab"] for letter in letters)
+
+    # `tokenizers` loses count at a byte that has no token. NFC splits U+0344 and U+0F73
+    # into marks that it may then reorder, so that these have no place of their own in the text.
+    texts = [
+        "".join(c for c in text if c not in "\u0344\u0f73" and not lacks(c))
+        for text in ["cafe\u0301 au lait", *mixed_texts(tokenizer, 500)]
+    ]
+    expected = backend.encode_batch(texts, add_special_tokens=False)
+    for text, ours, theirs in zip(texts, driver.offsets(texts), expected, strict=True):
+        assert ours == [start for start, _ in theirs.offsets], ascii(text)
+
+
+def test_offsets_count_the_characters_that_have_no_token(tmp_path):
+    tokenizer = wrap(Tokenizer(models.BPE({"a": 0, "b": 1}, [])))
+    assert Driver(tokenizer, tmp_path).offsets(["?a好好b"]) == [[1, 4]]
+
+
 def test_long_words(pair):
     assert_same_ids(*pair, long_words(5000))
 

@@ -178,6 +178,9 @@ class Driver:
         raw = (text if isinstance(text, bytes) else text.encode() for text in texts)
         return self.ask({"encode": text.hex(), "controls": controls} for text in raw)
 
+    def offsets(self, texts):
+        return self.ask({"offsets": text.encode().hex()} for text in texts)
+
     def decode(self, sequences, continuation=False):
         """For each sequence, the piece of each id and that of the final flush."""
         return self.ask({"decode": ids, "continuation": continuation} for ids in sequences)

@@ -12,9 +12,13 @@ constexpr size_t kBucketsPerSymbol = 16;
 
 }  // namespace
 
-void Bpe::encode(std::string_view word, std::vector<int32_t>& ids) {
+void Bpe::encode(std::string_view word, std::vector<int32_t>& ids, std::vector<size_t>* starts) {
+  const auto put = [&](int32_t id, size_t start) {
+    ids.push_back(id);
+    if (starts) starts->push_back(start);
+  };
   if (tables_.has(TokenTables::kIgnoreMerges)) {
-    if (const int32_t id = tables_.word_id(word); id != kNoId) return ids.push_back(id);
+    if (const int32_t id = tables_.word_id(word); id != kNoId) return put(id, 0);
   }
   spell(word);
   if (symbols_.empty()) return;
@@ -26,7 +30,9 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& ids) {
   for (uint32_t position = 0; position < symbols_.size(); ++position) offer(position);
   is_long ? sweep_buckets() : drain_heap();
 
-  for (uint32_t at = 0; at != kNowhere; at = symbols_[at].next) ids.push_back(symbols_[at].id);
+  for (uint32_t at = 0; at != kNowhere; at = symbols_[at].next) {
+    put(symbols_[at].id, symbols_[at].start);
+  }
 }
 
 // Gives each byte, or each character, its symbol. What the vocabulary lacks is spelt in byte tokens
@@ -35,8 +41,9 @@ void Bpe::spell(std::string_view word) {
   symbols_.clear();
   const bool byte_level = tables_.has(TokenTables::kByteLevel);
   bool owes_unknown = false;
+  size_t unknown_start = 0;
   const auto pay = [&] {
-    if (owes_unknown && tables_.unknown_id() != kNoId) add(tables_.unknown_id());
+    if (owes_unknown && tables_.unknown_id() != kNoId) add(tables_.unknown_id(), unknown_start);
     owes_unknown = false;
   };
   const auto has_token = [&](char byte) { return tables_.byte_id(byte) != kNoId; };
@@ -47,21 +54,23 @@ void Bpe::spell(std::string_view word) {
         byte_level ? tables_.byte_id(word[at++]) : tables_.character_id(utf8::next(word, at));
     if (id != kNoId) {
       pay();
-      add(id);
+      add(id, start);
     } else if (std::all_of(word.begin() + start, word.begin() + at, has_token)) {
       // As in `tokenizers`, these overtake an unknown token that is still owed.
-      for (size_t i = start; i < at; ++i) add(tables_.byte_id(word[i]));
+      for (size_t i = start; i < at; ++i) add(tables_.byte_id(word[i]), i);
     } else {
       if (!tables_.has(TokenTables::kFuseUnknown)) pay();
+      if (!owes_unknown) unknown_start = start;
       owes_unknown = true;
     }
   }
   pay();
 }
 
-void Bpe::add(int32_t id) {
+void Bpe::add(int32_t id, size_t start) {
   const auto position = static_cast<uint32_t>(symbols_.size());
-  symbols_.push_back({id, position == 0 ? kNowhere : position - 1, position + 1, kNoRank});
+  symbols_.push_back({id, position == 0 ? kNowhere : position - 1, position + 1, kNoRank,
+                      static_cast<uint32_t>(start)});
 }
 
 // Queues the pair that starts at `position`.

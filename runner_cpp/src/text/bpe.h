@@ -20,7 +20,9 @@ class Bpe {
  public:
   explicit Bpe(const TokenTables& tables) : tables_(tables) {}
 
-  void encode(std::string_view word, std::vector<int32_t>& ids);
+  // Appends the word's ids. If given, `starts` gets the byte of the word at which each one starts.
+  void encode(std::string_view word, std::vector<int32_t>& ids,
+              std::vector<size_t>* starts = nullptr);
 
  private:
   static constexpr uint32_t kNowhere = UINT32_MAX;
@@ -28,11 +30,12 @@ class Bpe {
   struct Symbol {
     int32_t id;
     uint32_t previous, next;
-    uint32_t rank;  // of merging with the next
+    uint32_t rank;   // of merging with the next
+    uint32_t start;  // in the word, in bytes
   };
 
   void spell(std::string_view word);
-  void add(int32_t id);
+  void add(int32_t id, size_t start);
   void offer(uint32_t position);
   void merge(uint32_t rank, uint32_t position);
   void drain_heap();

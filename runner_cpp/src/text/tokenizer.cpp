@@ -22,16 +22,41 @@ Ranges::const_iterator first_after(const Ranges& ranges, size_t position) {
                               [&](TextRange range) { return range.end <= position; });
 }
 
+// Turns positions in a text's bytes into indices of its characters. A position before the previous
+// one counts as that one.
+class CharacterCounter {
+ public:
+  explicit CharacterCounter(std::string_view text) : text_(text) {}
+
+  size_t index_at(size_t position) {
+    if (position >= end_) count_ += utf8::length(text_.substr(end_, position + 1 - end_));
+    end_ = std::max(end_, position + 1);
+    return count_ - 1;
+  }
+
+ private:
+  std::string_view text_;
+  size_t end_ = 0, count_ = 0;  // of the bytes that were read, and the characters among them
+};
+
 // One run of the pipeline: added tokens, normalizer, normalized added tokens, words, BPE.
 class Encoder {
  public:
   Encoder(const TokenTables& tables, std::string_view text, const Ranges& quoted,
-          const std::vector<int32_t>& reserved)
-      : tables_(tables), text_(text), quoted_(quoted), reserved_(reserved) {}
+          const std::vector<int32_t>& reserved, std::vector<size_t>* offsets)
+      : tables_(tables), text_(text), quoted_(quoted), reserved_(reserved), offsets_(offsets) {
+    if (text.size() <= kMaxTextSize) return;
+    throw Error(Code::kTooLong,
+                cat("the text has ", text.size(), " bytes, and the limit is ", kMaxTextSize),
+                "shorten it");
+  }
 
   std::vector<int32_t> run() && {
+    CharacterCounter counter(text_);
     for (const Piece& piece : split(text_, quoted_, false)) {
-      piece.id == kNoId ? encode_text(piece.range) : ids_.push_back(piece.id);
+      if (offsets_) origins_ = {counter.index_at(std::min(piece.range.begin, text_.size() - 1))};
+      next_character_ = 0;
+      piece.id == kNoId ? encode_text(piece.range) : put_added_token(piece.id);
     }
     return std::move(ids_);
   }
@@ -40,14 +65,33 @@ class Encoder {
   void encode_text(TextRange range) {
     normalize(range);
     const std::string_view text = normalized_;
+    CharacterCounter counter(text);
     for (const auto& [part, id] : split(text, normalized_quoted_, true)) {
+      if (offsets_) next_character_ = counter.index_at(std::min(part.begin, text.size() - 1));
       if (id != kNoId) {
-        ids_.push_back(id);
+        put_added_token(id);
       } else {
         const bool at_start = range.begin == 0 && part.begin == 0;
         words_.split(text.substr(part.begin, part.end - part.begin), at_start);
       }
     }
+  }
+
+  void put_added_token(int32_t id) {
+    ids_.push_back(id);
+    if (offsets_) offsets_->push_back(origins_[next_character_]);
+  }
+
+  void encode_word(std::string_view word, size_t inserted) {
+    if (!offsets_) return bpe_.encode(word, ids_);
+    std::vector<size_t> starts;
+    bpe_.encode(word, ids_, &starts);
+    CharacterCounter counter(word);
+    for (const size_t start : starts) {
+      const size_t index = std::max(counter.index_at(start), inserted) - inserted;
+      offsets_->push_back(origins_[next_character_ + index]);
+    }
+    next_character_ += utf8::length(word) - inserted;
   }
 
   std::vector<Piece> split(std::string_view text, const Ranges& quoted, bool normalized) const {
@@ -67,6 +111,7 @@ class Encoder {
   // Fills `normalized_`, piece by piece so as to learn where the quoted ranges go.
   void normalize(TextRange range) {
     normalized_ = tables_.has(TokenTables::kPrependMetaspace) ? kMetaspace : "";
+    if (offsets_ && !normalized_.empty()) origins_.push_back(origins_.back());
     normalized_quoted_.clear();
     const std::string_view text = text_.substr(0, range.end);
     size_t done = range.begin;
@@ -86,11 +131,15 @@ class Encoder {
   }
 
   void append_normalized(std::string_view text) {
+    std::vector<uint32_t> widths;
     if (tables_.has(TokenTables::kNfc)) {
       composed_.clear();
-      tables_.unicode().append_nfc(text, composed_);
+      tables_.unicode().append_nfc(text, composed_, offsets_ ? &widths : nullptr);
       text = composed_;
+    } else if (offsets_) {
+      widths.assign(utf8::length(text), 1);
     }
+    for (const uint32_t width : widths) origins_.push_back(origins_.back() + width);
     if (tables_.has(TokenTables::kReplaceSpaces)) {
       append_with_metaspaces(text, normalized_);
     } else {
@@ -102,13 +151,18 @@ class Encoder {
   const std::string_view text_;
   const Ranges& quoted_;
   const std::vector<int32_t>& reserved_;
+  std::vector<size_t>* const offsets_;  // null unless they are wanted
 
   std::vector<int32_t> ids_;
   std::string composed_;
   std::string normalized_;
   Ranges normalized_quoted_;
+  // For offsets: where each character of normalized_ starts among those of text_, and then its end.
+  std::vector<size_t> origins_;
+  size_t next_character_ = 0;  // of normalized_, to be encoded
   Bpe bpe_{tables_};
-  WordSplitter words_{tables_, [this](std::string_view word) { bpe_.encode(word, ids_); }};
+  WordSplitter words_{
+      tables_, [this](std::string_view word, size_t inserted) { encode_word(word, inserted); }};
 };
 
 }  // namespace
@@ -121,21 +175,18 @@ Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
 Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
 Tokenizer::~Tokenizer() = default;
 
-std::vector<int32_t> Tokenizer::encode(std::string_view text, ControlTokens controls) const {
+std::vector<int32_t> Tokenizer::encode(std::string_view text, ControlTokens controls,
+                                       std::vector<size_t>* offsets) const {
   const std::string valid = utf8::repaired(text);
   Ranges quoted;
   if (controls == ControlTokens::kAsText) quoted.push_back({0, valid.size()});
-  return encode_quoted(valid, quoted, {});
+  if (offsets) offsets->clear();
+  return Encoder(*tables_, valid, quoted, {}, offsets).run();
 }
 
 std::vector<int32_t> Tokenizer::encode_quoted(std::string_view text, const Ranges& quoted,
                                               const std::vector<int32_t>& reserved) const {
-  if (text.size() > kMaxTextSize) {
-    throw Error(Code::kTooLong,
-                cat("the text has ", text.size(), " bytes, and the limit is ", kMaxTextSize),
-                "shorten it");
-  }
-  return Encoder(*tables_, text, quoted, reserved).run();
+  return Encoder(*tables_, text, quoted, reserved, nullptr).run();
 }
 
 std::string Tokenizer::decode(const std::vector<int32_t>& ids) const {

@@ -31,8 +31,10 @@ class Tokenizer {
   Tokenizer& operator=(Tokenizer&&) noexcept;
   ~Tokenizer();
 
-  // Adds no BOS. Invalid UTF-8 is read as U+FFFD.
-  std::vector<int32_t> encode(std::string_view text, ControlTokens controls) const;
+  // Adds no BOS. Invalid UTF-8 is read as U+FFFD. If given, `offsets` gets for each id the index of
+  // the character of `text` in which it starts, whatever the normalizer made of that character.
+  std::vector<int32_t> encode(std::string_view text, ControlTokens controls,
+                              std::vector<size_t>* offsets = nullptr) const;
 
   // Encodes valid UTF-8 as one text, but recognises neither a control token nor one of `reserved`
   // where it touches one of the `quoted` ranges, which are sorted and lie between characters.

@@ -40,20 +40,31 @@ size_t Unicode::skip(std::string_view text, size_t at, uint16_t mask, uint16_t v
   return at;
 }
 
-void Unicode::append_nfc(std::string_view text, std::string& out) const {
-  std::vector<uint32_t> characters;
+void Unicode::append_nfc(std::string_view text, std::string& out,
+                         std::vector<uint32_t>* widths) const {
+  std::vector<uint32_t> characters, run_widths;
   for (size_t done = 0; done < text.size();) {
     // Only a run of unstable characters, with the one character before it, can change.
     size_t at = skip(text, done, kUnstable, 0);
     const size_t end = skip(text, at, kUnstable);
     if (done < at && at < end) utf8::previous(text, at);
-    out += text.substr(done, at - done);
+    const std::string_view stable = text.substr(done, at - done);
+    out += stable;
 
     characters.clear();
-    while (at < end) decompose(utf8::next(text, at), characters);
+    run_widths.clear();
+    while (at < end) {
+      decompose(utf8::next(text, at), characters);
+      run_widths.resize(characters.size());
+      run_widths.back() = 1;
+    }
     order_marks(characters);
-    compose(characters);
+    compose(characters, run_widths);
     for (uint32_t c : characters) utf8::append(c, out);
+    if (widths) {
+      widths->insert(widths->end(), utf8::length(stable), 1);
+      widths->insert(widths->end(), run_widths.begin(), run_widths.end());
+    }
     done = end;
   }
 }
@@ -77,23 +88,27 @@ void Unicode::order_marks(std::vector<uint32_t>& characters) const {
   }
 }
 
-void Unicode::compose(std::vector<uint32_t>& characters) const {
+void Unicode::compose(std::vector<uint32_t>& characters, std::vector<uint32_t>& widths) const {
   uint32_t* starter = nullptr;
   int last_class = -1;  // of the last character kept since the starter
   size_t kept = 0;
-  for (const uint32_t c : characters) {
+  for (size_t i = 0; i < characters.size(); ++i) {
+    const uint32_t c = characters[i];
     const int own_class = combining_class(c);
     if (starter != nullptr && last_class < own_class) {
       if (const uint32_t both = composed(*starter, c)) {
         *starter = both;
+        widths[starter - characters.data()] += widths[i];
         continue;
       }
     }
     if (own_class == 0) starter = &characters[kept];
     last_class = own_class == 0 ? -1 : own_class;
+    widths[kept] = widths[i];
     characters[kept++] = c;
   }
   characters.resize(kept);
+  widths.resize(kept);
 }
 
 uint32_t Unicode::composed(uint32_t first, uint32_t second) const {

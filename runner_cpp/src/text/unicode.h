@@ -38,7 +38,10 @@ class Unicode {
     return skip(text, at, property, property);
   }
 
-  void append_nfc(std::string_view text, std::string& out) const;
+  // If given, `widths` gets an entry for each character that is appended: the number of characters
+  // of `text` that it stands for. Where one becomes several, all but the last have 0.
+  void append_nfc(std::string_view text, std::string& out,
+                  std::vector<uint32_t>* widths = nullptr) const;
 
  private:
   static constexpr size_t kBlock = 256;
@@ -53,7 +56,7 @@ class Unicode {
   int combining_class(uint32_t c) const { return properties(c) >> 8; }
   void decompose(uint32_t c, std::vector<uint32_t>& out) const;
   void order_marks(std::vector<uint32_t>& characters) const;
-  void compose(std::vector<uint32_t>& characters) const;
+  void compose(std::vector<uint32_t>& characters, std::vector<uint32_t>& widths) const;
   uint32_t composed(uint32_t first, uint32_t second) const;  // 0 if they do not compose
 
   Array<uint16_t> block_of_;

@@ -1,6 +1,7 @@
 // Reading, writing and repairing UTF-8.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -13,6 +14,11 @@ inline constexpr uint32_t kCodePoints = 0x110000;
 
 inline bool is_scalar(uint32_t c) { return c < 0xD800 || (c >= 0xE000 && c < kCodePoints); }
 inline bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
+
+// The number of characters that start in `text`.
+inline size_t length(std::string_view text) {
+  return text.size() - std::count_if(text.begin(), text.end(), is_continuation);
+}
 
 // Reads the character at `at` in valid text, and moves `at` past it.
 inline uint32_t next(std::string_view text, size_t& at) {

@@ -146,13 +146,13 @@ void append_with_metaspaces(std::string_view text, std::string& out) {
   for (char c : text) c == ' ' ? out += kMetaspace : out += c;
 }
 
-void WordSplitter::apply(size_t index, std::string_view text, bool at_start) {
-  if (index == tables_.steps().size()) return on_word_(text);
+void WordSplitter::apply(size_t index, std::string_view text, bool at_start, size_t inserted) {
+  if (index == tables_.steps().size()) return on_word_(text, inserted);
   std::string& rewritten = rewritten_[index];
   switch (const SplitStep step = tables_.steps()[index]) {
     case SplitStep::kPrefixSpace:
       rewritten.assign(text[0] == ' ' ? "" : " ").append(text);
-      return apply(index + 1, rewritten, at_start);
+      return apply(index + 1, rewritten, at_start, inserted + (text[0] != ' '));
 
     case SplitStep::kMetaspaceAlways:
     case SplitStep::kMetaspaceFirst:
@@ -162,13 +162,16 @@ void WordSplitter::apply(size_t index, std::string_view text, bool at_start) {
       const bool has_space = text[0] == ' ' || text.substr(0, kMetaspace.size()) == kMetaspace;
       rewritten = wants_space && !has_space ? kMetaspace : "";
       append_with_metaspaces(text, rewritten);
-      return apply(index + 1, rewritten, at_start);
+      return apply(index + 1, rewritten, at_start, inserted + (wants_space && !has_space));
     }
 
     default:
       for (; !text.empty(); at_start = false) {
         const size_t size = word_size(step, FirstWord(tables_.unicode(), text));
-        apply(index + 1, text.substr(0, size), at_start);
+        const std::string_view word = text.substr(0, size);
+        const size_t own = inserted ? std::min(inserted, utf8::length(word)) : 0;
+        apply(index + 1, word, at_start, own);
+        inserted -= own;
         text.remove_prefix(size);
       }
   }

@@ -15,17 +15,21 @@ void append_with_metaspaces(std::string_view text, std::string& out);
 
 class WordSplitter {
  public:
-  WordSplitter(const TokenTables& tables, std::function<void(std::string_view)> on_word)
+  // `inserted` counts the spaces at the word's start that the text does not have. The other
+  // characters of the words are those of the text, one for one.
+  using OnWord = std::function<void(std::string_view word, size_t inserted)>;
+
+  WordSplitter(const TokenTables& tables, OnWord on_word)
       : tables_(tables), on_word_(std::move(on_word)) {}
 
   // `text` is not empty. `at_start` tells that it starts the input, with no added token before it.
-  void split(std::string_view text, bool at_start) { apply(0, text, at_start); }
+  void split(std::string_view text, bool at_start) { apply(0, text, at_start, /*inserted=*/0); }
 
  private:
-  void apply(size_t step, std::string_view text, bool at_start);
+  void apply(size_t step, std::string_view text, bool at_start, size_t inserted);
 
   const TokenTables& tables_;
-  std::function<void(std::string_view)> on_word_;
+  OnWord on_word_;
   std::array<std::string, TokenTables::kMaxSteps> rewritten_;
 };
 

@@ -49,6 +49,12 @@ std::string encode(const Tokenizer& tokenizer, const Json& request) {
   return to_json(tokenizer.encode(from_hex(request["encode"]), controls));
 }
 
+std::string offsets(const Tokenizer& tokenizer, const Json& request) {
+  std::vector<size_t> found;
+  tokenizer.encode(from_hex(request["offsets"]), ControlTokens::kRecognised, &found);
+  return Json::array(found.begin(), found.end()).text();
+}
+
 // The pieces are written as they are: the reader fails on one that is not valid UTF-8.
 std::string decode(const Tokenizer& tokenizer, const Json& request) {
   TextDecoder decoder(tokenizer);
@@ -79,9 +85,10 @@ void serve(const char* tables_path) {
   for (std::string line; std::getline(std::cin, line);) {
     const Json request = Json::parse(line);
     try {
-      std::cout << (request.find("encode")   ? encode(tokenizer, request)
-                    : request.find("decode") ? decode(tokenizer, request)
-                                             : seconds_to_encode(tokenizer, request));
+      std::cout << (request.find("encode")    ? encode(tokenizer, request)
+                    : request.find("offsets") ? offsets(tokenizer, request)
+                    : request.find("decode")  ? decode(tokenizer, request)
+                                              : seconds_to_encode(tokenizer, request));
     } catch (const Error& error) {
       std::cout << Json(error.what()).text();
     }
