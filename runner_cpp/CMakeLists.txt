@@ -43,8 +43,8 @@ add_library(qnn_llama_core STATIC
   src/generate/ngrams.cpp src/generate/logprobs.cpp src/generate/reply_text.cpp src/generate/sampler.cpp
   src/chat/completion.cpp src/chat/envelope.cpp src/chat/messages.cpp src/chat/request.cpp
   src/chat/splitter.cpp src/chat/text_completion.cpp
-  src/session/requests.cpp src/session/saved.cpp src/session/session.cpp
-  src/session/text_requests.cpp)
+  src/session/cache_sharing.cpp src/session/requests.cpp src/session/saved.cpp
+  src/session/session.cpp src/session/text_requests.cpp)
 target_link_libraries(qnn_llama_core PUBLIC qnn_llama_schema qnn_llama_text qnn_llama_base)
 
 if(QNN_LLAMA_TESTS)

@@ -109,3 +109,39 @@ TEST(a_bad_text_request_sends_no_chunk) {
   CHECK_FAILS(kTooLong, "a context of 65", refuse(full));
   CHECK(ask(toy, full + R"(,"max_tokens":0)")["usage"]["completion_tokens"].integer() == 0);
 }
+
+TEST(offsets_count_the_characters_of_the_text_that_is_returned) {
+  Toy toy(kModel);
+  const auto offsets = [&](const char* prompt) {
+    const Json reply =
+        ask(toy, cat(R"("echo":true,"logprobs":0,"max_tokens":1,"prompt":)", prompt));
+    return choice(reply)["logprobs"]["text_offset"].text();
+  };
+  CHECK(offsets(R"("x  <think> y")") == "[0,1,11,12]");  // this token takes in the spaces around it
+  CHECK(offsets("[195,120,195,260]") == "[0,1,2,3,8]");  // two characters are broken off
+}
+
+TEST(a_client_reuses_neither_the_text_nor_the_scores_of_another) {
+  const auto guess = [](const Ids& secret, const char* user) {
+    Toy toy(kModel);
+    ask(toy, scoring(secret) + R"(,"user":"ann")");
+    const int before = toy.program->runs("head_4") + toy.program->runs("head_1");
+    const Json reply = ask(toy, cat(scoring(sequence(30)), R"(,"user":")", user, R"(")"));
+    return std::pair(reply["usage"]["prompt_tokens_details"]["cached_tokens"].integer(),
+                     toy.program->runs("head_4") + toy.program->runs("head_1") - before);
+  };
+  CHECK(guess(sequence(30), "bob") == guess(sequence(30, 1), "bob"));
+  CHECK(guess(sequence(30), "ann").first == 29 && guess(sequence(30), "ann").second == 1);
+}
+
+TEST(raw_turns_neither_see_nor_lose_anything_by_a_request) {
+  Toy toy(kModel), untouched(kModel), restored(kModel);
+  for (Toy* each : {&toy, &untouched}) each->say("ONE", 3);
+  ask(toy, R"("prompt":"SECRET")");
+  toy.session.save(test::temporary("raw"));
+  restored.session.restore(test::temporary("raw"));
+  const Json again = ask(restored, R"("prompt":"SECRET")");
+  CHECK(again["usage"]["prompt_tokens_details"]["cached_tokens"].integer() == 5);
+  for (Toy* each : {&toy, &untouched, &restored}) each->say("TWO", 3);
+  CHECK(toy.prompt() == untouched.prompt() && restored.prompt() == untouched.prompt());
+}

@@ -121,6 +121,14 @@ void read_tool_choice(const Json& json, ReplyRules& rules) {
   }
 }
 
+std::string read_client(const Fields& fields) {
+  Json labels = Json::object({});
+  for (const char* key : {"user", "safety_identifier", "prompt_cache_key"}) {
+    if (const Json* label = fields.find(key)) labels.set(key, *label);
+  }
+  return labels.members().empty() ? "" : labels.text();
+}
+
 // The keys that mean the same in both kinds of request.
 void read_settings(const Fields& fields, const qnn_llama_sampling& defaults,
                    RequestSettings& request) {
@@ -128,6 +136,7 @@ void read_settings(const Fields& fields, const qnn_llama_sampling& defaults,
   request.penalties = {fields.real("presence_penalty", 0, -2, 2),
                        fields.real("frequency_penalty", 0, -2, 2)};
   request.stops = read_stops(fields);
+  request.client = read_client(fields);
   if (fields.find("model")) request.model = fields.string("model");
   fields.boolean("stream", false);  // only checked: a front end acts on it, by giving a callback
   if (const Json* given = fields.find("stream_options")) {
@@ -138,7 +147,7 @@ void read_settings(const Fields& fields, const qnn_llama_sampling& defaults,
 }
 
 TextRequest::Prompt read_prompt(const Json& json, int vocab_size) {
-  if (json.is_string()) return {json.string(), {}};
+  if (json.is_string()) return {json.string(), {}, {}};
   if (!json.is_array()) {
     Fields::refuse("prompt", "is neither a string, a list of token ids, nor a list of those");
   }
@@ -150,7 +159,7 @@ TextRequest::Prompt read_prompt(const Json& json, int vocab_size) {
     }
     ids.push_back(static_cast<int32_t>(id.number()));
   }
-  return {std::nullopt, std::move(ids)};
+  return {std::nullopt, std::move(ids), {}};
 }
 
 }  // namespace
@@ -176,8 +185,7 @@ ChatRequest ChatRequest::read(const Json& json, const qnn_llama_sampling& defaul
        "chat_template_kwargs", "max_tokens", "max_completion_tokens", "stop", "temperature",
        "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
        "seed", "logprobs", "top_logprobs", "stream", "stream_options", "model",
-       // These only label a request.
-       "user", "metadata", "safety_identifier", "prompt_cache_key"},
+       "user", "safety_identifier", "prompt_cache_key", "metadata"},
       {{"n", "1"}, {"logit_bias", "{}"}, {"store", "false"}, {"modalities", R"(["text"])"},
        {"service_tier", R"("auto")"}, {"audio"}, {"prediction"}, {"reasoning_effort"},
        {"verbosity"}, {"web_search_options"}, {"prompt_cache_retention"}, {"functions"},
@@ -201,6 +209,7 @@ ChatRequest ChatRequest::read(const Json& json, const qnn_llama_sampling& defaul
   request.max_tokens = fields.whole("max_completion_tokens", fields.whole("max_tokens", -1, 0), 0);
   request.top_logprobs = read_logprobs(fields);
   read_settings(fields, defaults, request);
+  rules.schema_owner = request.client;
   return request;
 }
 
@@ -210,7 +219,7 @@ TextRequest TextRequest::read(const Json& json, const qnn_llama_sampling& defaul
   const Fields fields(json, "",
       {"prompt", "echo", "max_tokens", "stop", "temperature", "top_k", "top_p", "min_p",
        "repetition_penalty", "presence_penalty", "frequency_penalty", "seed", "logprobs", "stream",
-       "stream_options", "model", "user"},
+       "stream_options", "model", "user", "safety_identifier", "prompt_cache_key"},
       {{"n", "1"}, {"best_of", "1"}, {"logit_bias", "{}"}, {"suffix", R"("")"}});
   // clang-format on
 

@@ -29,6 +29,8 @@ struct RequestSettings {
   std::vector<std::string> stops;
   std::optional<int> top_logprobs;  // set if logprobs are wanted
 
+  // The labels that tell one client from another, as JSON. Empty for a request that has none.
+  std::string client;
   std::optional<std::string> model;  // only repeated in the reply
   bool stream_usage = false;
 };
@@ -48,7 +50,8 @@ struct TextRequest : RequestSettings {
 
   struct Prompt {
     std::optional<std::string> text;
-    std::vector<int32_t> ids;  // as given, or for the session to fill in from the text
+    std::vector<int32_t> ids;     // as given, or for the session to fill in from the text
+    std::vector<size_t> offsets;  // of each id in the text, if the prompt's logprobs are wanted
   };
 
   static TextRequest read(const Json& json, const qnn_llama_sampling& defaults, int vocab_size);

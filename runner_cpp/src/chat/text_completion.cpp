@@ -11,10 +11,6 @@ namespace {
 
 constexpr char kObject[] = "text_completion";
 
-size_t characters(std::string_view text) {
-  return text.size() - std::count_if(text.begin(), text.end(), utf8::is_continuation);
-}
-
 }  // namespace
 
 TextCompletion::TextCompletion(const Model& model, const TextRequest& request,
@@ -22,23 +18,40 @@ TextCompletion::TextCompletion(const Model& model, const TextRequest& request,
     : tokenizer_(*model.tokenizer),
       request_(request),
       on_chunk_(std::move(on_chunk)),
-      envelope_("cmpl-", request.model.value_or(model.manifest.name)) {}
+      envelope_("cmpl-", request.model.value_or(model.manifest.name)),
+      unfinished_(tokenizer_) {}
 
 void TextCompletion::start(const TextRequest::Prompt& prompt, const ScoredToken* scores,
                            size_t count) {
   const std::string text = prompt.text ? *prompt.text : decode_spelt(prompt.ids, tokenizer_);
   TextDecoder decoder(tokenizer_);
-  for (size_t i = 0, offset = 0; i < count; ++i) {
-    delta_.tokens.push_back({i == 0 ? ScoredToken(scores[i].id) : scores[i], offset});
-    offset += characters(push_spelt(scores[i].id, tokenizer_, decoder));
+  offset_ = 0;
+  unfinished_.reset();
+  for (size_t i = 0; i < count; ++i) {
+    const int32_t id = scores[i].id;
+    const size_t offset =
+        prompt.text ? prompt.offsets.at(i) : place(id, push_spelt(id, tokenizer_, decoder));
+    delta_.tokens.push_back({i == 0 ? ScoredToken(id) : scores[i], offset});
   }
-  offset_ = characters(text);
+  offset_ = utf8::length(text);
+  unfinished_.reset();
   if (request_.echo) add_text(text);
 }
 
 void TextCompletion::add_token(const DrawnToken& token) {
-  if (request_.top_logprobs) delta_.tokens.push_back({ScoredToken(token), offset_});
-  offset_ += characters(token.text);
+  if (!request_.top_logprobs) return;
+  delta_.tokens.push_back({ScoredToken(token), place(token.id, token.text)});
+}
+
+// Returns the offset of a token that completes these characters. If it breaks off a character, the
+// first of them is the U+FFFD that stands for the bytes before it.
+size_t TextCompletion::place(int32_t id, std::string_view completed) {
+  const std::string_view bytes = tokenizer_.bytes(id);
+  const bool starts_anew = !completed.empty() && !bytes.empty() && !utf8::is_continuation(bytes[0]);
+  const size_t offset = offset_ + (starts_anew && !unfinished_.flush().empty());
+  unfinished_.push(id);
+  offset_ += utf8::length(completed);
+  return offset;
 }
 
 void TextCompletion::add_text(std::string_view text) {

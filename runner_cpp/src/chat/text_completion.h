@@ -54,6 +54,7 @@ class TextCompletion {
     std::vector<Placed> tokens;
   };
 
+  size_t place(int32_t id, std::string_view completed);
   std::string spelling(int32_t id) const;
   Json logprobs(const std::vector<Placed>& tokens) const;
   Json choice(const Parts& parts, Json finish_reason) const;
@@ -68,6 +69,7 @@ class TextCompletion {
   std::vector<Json> choices_;
   Parts whole_, delta_;
   size_t offset_ = 0;
+  TextDecoder unfinished_;   // tells whether the tokens so far end inside a character
   qnn_llama_reply total_{};  // only its counts
   Json details_;             // of the latest prompt
   bool refused_ = false;

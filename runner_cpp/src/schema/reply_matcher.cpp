@@ -96,8 +96,8 @@ void ReplyMatcher::compile(const ReplyRules& rules, bool calls, bool content) {
   const Json any_object = Json::object({{"type", "object"}});
   const Json& schema = rules.content == Content::kSchema ? rules.schema : any_object;
   const std::string& arguments_key = rules.tool_format.arguments_key;
-  std::string source =
-      cat(call_open().empty(), Json(arguments_key).text(), content ? schema.text() : "");
+  std::string source = cat(call_open().empty(), Json(arguments_key).text());
+  if (content) source += Json(rules.schema_owner).text() + schema.text();
   for (const auto* tool : tools) source += "," + Json(tool->name).text() + tool->parameters.text();
   if (source == source_) return;
 

@@ -27,6 +27,8 @@ struct ReplyRules {
 
   Content content = Content::kFree;
   Json schema;  // for kSchema
+  // A compiled schema is reused only for the same owner, since the timing would give it away.
+  std::string schema_owner;
 
   std::vector<Tool> tools;  // without any, the fields below do not count
   // A call always starts with its "name". Where the format has no `open`, free content cannot start

@@ -1,6 +1,7 @@
 // What has been said so far.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <ctime>
 #include <optional>
@@ -21,9 +22,21 @@ struct Conversation {
   std::vector<Turn> turns;
   std::tm date{};  // for templates that print it: the day on which the chat began
 
-  // Raw text is kept as ids, the prefix first. In a chat, these are the latest chat request or
-  // sequence of ids with its reply, until the next turn: they only keep its cache in a save.
+  // Raw text is kept as ids, the prefix first. In a chat, these are the latest sequence of ids with
+  // its reply, until the next turn or request: they only keep its cache in a save.
   std::vector<int32_t> ids;
 };
+
+// The request whose prompt and reply are in the cache.
+struct CachedRequest {
+  std::string client;               // RequestSettings::client
+  std::vector<int32_t> shared_ids;  // its system prompt and tools, which other clients may reuse
+  std::tm date{};                   // that the template was given
+};
+
+// The number of ids with which both sequences start.
+inline int common_start(const std::vector<int32_t>& a, const std::vector<int32_t>& b) {
+  return static_cast<int>(std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin());
+}
 
 }  // namespace qnn_llama

@@ -40,14 +40,23 @@ void add_thinking(ChatRequest& request, const Model& model, const std::vector<in
 
 }  // namespace
 
-std::vector<int32_t> Session::request_prompt(const ChatRequest& request) const {
+// Fills prompt_. A request with the restored system prompt and tools gets the date of the save,
+// since a template prints the date before them, and another one would spoil their cache.
+CachedRequest Session::write_request_prompt(const ChatRequest& request) {
   std::vector<Json> messages = request.messages.array();
   if (own_system_prompt_ && messages[0]["role"].string() != "system") {
     messages.insert(messages.begin(), text_message("system", *own_system_prompt_));
   }
   ChatOptions options;
   options.thinking = request.thinking;
-  return encode_chat(Json::array(std::move(messages)), request.tools, options);
+  const auto dated = [&](const std::tm& date) {
+    options.date = date;
+    return CachedRequest{request.client, shared_ids(messages, request.tools, options), date};
+  };
+  CachedRequest result = dated(restored_ids_.empty() ? now() : restored_date_);
+  if (!restored_ids_.empty() && result.shared_ids != restored_ids_) result = dated(now());
+  prompt_ = encode_chat(Json::array(std::move(messages)), request.tools, options);
+  return result;
 }
 
 std::string Session::complete(std::string_view text, const ChunkCallback& on_chunk) {
@@ -69,7 +78,7 @@ std::string Session::complete(std::string_view text, const ChunkCallback& on_chu
 
   ReplyRules& rules = request.rules;
   if (!rules.tools.empty()) rules.tool_format = model_->chat->tool_format();
-  prompt_ = request_prompt(request);
+  CachedRequest owner = write_request_prompt(request);
   add_thinking(request, *model_, prompt_, no_think_);
 
   Completion completion(*model_, request, prompt_, on_chunk);
@@ -81,9 +90,8 @@ std::string Session::complete(std::string_view text, const ChunkCallback& on_chu
     constraint_.start(rules);
     extras.constraint = &constraint_;
   }
-  const qnn_llama_reply reply = answer(settings, /*continuation=*/false, turn.cancelled, extras);
-  keep_sequence(reply);
-  return completion.finish(reply);
+  claim_cache(std::move(owner));
+  return completion.finish(answer(settings, /*continuation=*/false, turn.cancelled, extras));
 }
 
 }  // namespace qnn_llama

@@ -19,20 +19,34 @@ constexpr uint32_t kVersion = 1;
 constexpr size_t kVersionAt = 8, kJsonSizeAt = 12, kModelAt = 16, kJsonAt = 24;
 constexpr size_t kChecksumSize = sizeof(uint64_t);
 
-std::string to_json(const Conversation& conversation, const std::vector<int32_t>& cached) {
+Json to_json(const std::tm& date) {
+  return Json::object({{"year", date.tm_year + 1900},
+                       {"month", date.tm_mon + 1},
+                       {"day", date.tm_mday},
+                       {"seconds", (date.tm_hour * 60 + date.tm_min) * 60 + date.tm_sec}});
+}
+
+Json to_json(const CachedRequest& request) {
+  const auto& [client, shared_ids, date] = request;
+  return Json::object({{"client", client},
+                       {"shared_ids", Json::array(shared_ids.begin(), shared_ids.end())},
+                       {"date", to_json(date)}});
+}
+
+std::string to_json(const Conversation& conversation, const std::optional<CachedRequest>& request,
+                    const std::vector<int32_t>& cached) {
   const auto& [chat, system, turns, date, ids] = conversation;
   std::vector<Json> spoken;
   for (const Turn& turn : turns) {
     spoken.push_back(Json::object({{"user", turn.user}, {"assistant", turn.assistant}}));
   }
-  const Json day = Json::object(
-      {{"year", date.tm_year + 1900}, {"month", date.tm_mon + 1}, {"day", date.tm_mday}});
   const Json json = Json::object({
       {"chat", chat},
       {"system_prompt", system ? Json(*system) : Json()},
       {"turns", Json::array(spoken.begin(), spoken.end())},
-      {"date", day},
+      {"date", to_json(date)},
       {"ids", Json::array(ids.begin(), ids.end())},
+      {"request", request ? to_json(*request) : Json()},
       {"cached_ids", Json::array(cached.begin(), cached.end())},
   });
   return json.text();
@@ -43,8 +57,19 @@ std::tm parse_date(const Json& json) {
   date.tm_year = static_cast<int>(json["year"].integer(1900, 9999)) - 1900;
   date.tm_mon = static_cast<int>(json["month"].integer(1, 12)) - 1;
   date.tm_mday = static_cast<int>(json["day"].integer(1, 31));
-  timegm(&date);  // fills in the weekday
+  if (const Json* seconds = json.find("seconds")) {
+    date.tm_sec = static_cast<int>(seconds->integer(0, 24 * 60 * 60));
+  }
+  timegm(&date);  // fills in the weekday, the hour and the minute
   return date;
+}
+
+CachedRequest parse_cached_request(const Json& json) {
+  CachedRequest request{json["client"].string(), {}, parse_date(json["date"])};
+  for (const Json& id : json["shared_ids"].array()) {
+    request.shared_ids.push_back(static_cast<int32_t>(id.integer(0)));
+  }
+  return request;
 }
 
 std::vector<int32_t> parse_ids(const Json& json, const Manifest& manifest, size_t capacity) {
@@ -73,6 +98,12 @@ Saved parse_content(std::string_view file, const Manifest& manifest, int capacit
   }
   conversation.date = parse_date(json["date"]);
   conversation.ids = parse_ids(json["ids"], manifest, capacity);
+  if (const Json* request = json.find("request")) {
+    saved.request = parse_cached_request(*request);
+  } else if (!json.member("request") && conversation.chat && conversation.ids.size() > 1) {
+    // Earlier runners kept a request in `ids`, without its labels.
+    saved.request = {/*client=*/"", /*shared_ids=*/{}, conversation.date};
+  }
   saved.cached_ids = parse_ids(json["cached_ids"], manifest, capacity);
   saved.cache = file.substr(kJsonAt + json_size);
   if (saved.cache.size() != saved.cached_ids.size() * manifest.slot_bytes()) {
@@ -92,7 +123,7 @@ void refuse_other_file(const std::string& path) {
 }  // namespace
 
 void write_saved(const std::string& path, uint64_t model, const Conversation& conversation,
-                 const Engine& engine) {
+                 const std::optional<CachedRequest>& request, const Engine& engine) {
   refuse_other_file(path);
   AtomicFile file(path, AtomicFile::kPrivate);
   Xxh64 checksum;
@@ -100,7 +131,7 @@ void write_saved(const std::string& path, uint64_t model, const Conversation& co
     checksum.update(bytes);
     file.write(bytes);
   };
-  const std::string json = to_json(conversation, engine.ids());
+  const std::string json = to_json(conversation, request, engine.ids());
   write(kMagic);
   write(bytes_of(kVersion));
   write(bytes_of(static_cast<uint32_t>(json.size())));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,13 +14,14 @@ namespace qnn_llama {
 
 struct Saved {
   Conversation conversation;
+  std::optional<CachedRequest> request;  // unset if the cache is that of the conversation
   std::vector<int32_t> cached_ids;
   std::string_view cache;  // packed; points into the file
 };
 
 // `model` is the model file's identity. Refuses to replace a file of another kind.
 void write_saved(const std::string& path, uint64_t model, const Conversation& conversation,
-                 const Engine& engine);
+                 const std::optional<CachedRequest>& request, const Engine& engine);
 
 // Throws Error unless all of `file` is sound and fits an engine of this model and `capacity`.
 Saved parse_saved(std::string_view file, const std::string& name, uint64_t model,

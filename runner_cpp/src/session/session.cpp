@@ -14,25 +14,27 @@ namespace {
 // Old turns are dropped until the reply has this share of the context, or all that it asks for.
 constexpr int kReplyShare = 4;
 
-// Puts an engine's cache back as it was.
-class CacheKeeper {
+}  // namespace
+
+// Puts the cache back as it was, with its owner.
+class Session::CacheKeeper {
  public:
-  explicit CacheKeeper(Engine& engine) : engine_(engine), ids_(engine.ids()) {
-    engine.cache().pack([&](std::string_view bytes) { packed_ += bytes; });
+  explicit CacheKeeper(Session& session)
+      : session_(session), request_(session.cached_request_), ids_(session.engine().ids()) {
+    session.engine().cache().pack([&](std::string_view bytes) { packed_ += bytes; });
   }
-  ~CacheKeeper() { engine_.restore(ids_, packed_.data()); }
+  ~CacheKeeper() {
+    session_.engine().restore(ids_, packed_.data());
+    if (request_) session_.forget_learnt();
+    session_.cached_request_ = std::move(request_);
+  }
 
  private:
-  Engine& engine_;
+  Session& session_;
+  std::optional<CachedRequest> request_;
   const std::vector<int32_t> ids_;
   std::string packed_;
 };
-
-int common_start(const std::vector<int32_t>& a, const std::vector<int32_t>& b) {
-  return static_cast<int>(std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin());
-}
-
-}  // namespace
 
 Session::Session(std::unique_ptr<const Model> model, std::shared_ptr<Program> program,
                  const qnn_llama_options& options)
@@ -71,8 +73,10 @@ int Session::context() const {
 void Session::reset() {
   conversation_.turns.clear();
   conversation_.ids = {model_->manifest.prefix_id};
-  conversation_.date = today();
-  if (generator_) generator_->forget();
+  conversation_.date = now();
+  restored_ids_.clear();
+  hand_cache_to(std::nullopt);
+  forget_learnt();
   cancellation_.withdraw();
 }
 
@@ -87,7 +91,7 @@ qnn_llama_request Session::default_request() const {
 qnn_llama_reply Session::generate(const qnn_llama_request& request) {
   const Cancellation::Turn turn(cancellation_);
   std::optional<CacheKeeper> keeper;
-  if (request.no_turn && generator_) keeper.emplace(engine());
+  if (request.no_turn && generator_) keeper.emplace(*this);
   return run_turn(request, turn.cancelled);
 }
 
@@ -103,15 +107,17 @@ qnn_llama_reply Session::run_turn(qnn_llama_request request, const std::atomic<b
   if (request.ids || !chat()) {
     prompt_ = request.ids ? with_prefix({request.ids, request.ids + request.id_count})
                           : raw_prompt(text.value_or(""));
+    claim_cache(std::nullopt);
     const qnn_llama_reply reply = answer(request, /*continuation=*/prompt_.size() > 1, cancelled);
     if (adds_turn) keep_sequence(reply);
     return reply;
   }
 
   const size_t dropped = fit_chat(text, request.max_tokens);
+  claim_cache(std::nullopt);
   qnn_llama_reply reply = answer(request, /*continuation=*/false, cancelled);
   if (!adds_turn) return reply;
-  conversation_.ids.resize(1);  // the chat goes on without any request or sequence of ids
+  conversation_.ids.resize(1);  // the chat goes on without any sequence of ids
   reply.dropped_turns = static_cast<int32_t>(dropped);
   std::vector<Turn>& turns = conversation_.turns;
   turns.erase(turns.begin(), turns.begin() + dropped);
@@ -196,8 +202,13 @@ Engine& Session::engine() {
 }
 
 // The cache outlives what it was made for: a chat that was reset, a turn that failed, a system
-// prompt that was replaced. This keeps only what the next turn could use.
+// prompt that was replaced. This keeps only what the next turn could use. After a request, the
+// cache holds that request and nothing else.
 void Session::trim_cache() {
+  if (cached_request_) {
+    if (chat()) conversation_.ids.resize(1);
+    return;
+  }
   const std::vector<int32_t>& cached = engine().ids();
   const int of_chat = chat() ? common_start(cached, chat_prompt(0, "")) : 0;
   engine().truncate(std::max(of_chat, common_start(cached, conversation_.ids)));
@@ -205,7 +216,7 @@ void Session::trim_cache() {
 
 void Session::save(const std::string& path) {
   trim_cache();
-  write_saved(path, model_->container.identity, conversation_, engine());
+  write_saved(path, model_->container.identity, conversation_, cached_request_, engine());
 }
 
 void Session::restore(const std::string& path) {
@@ -218,8 +229,11 @@ void Session::restore(const std::string& path) {
                 chat() ? "restore it in raw mode (--raw)" : "restore it without raw mode (--raw)");
   }
   engine().restore(saved.cached_ids, saved.cache.data());
-  generator_->forget();
+  forget_learnt();
   conversation_ = std::move(saved.conversation);
+  cached_request_ = std::move(saved.request);
+  restored_ids_ = shared_ids_in_cache();
+  restored_date_ = cached_request_ ? cached_request_->date : conversation_.date;
   if (own_system_prompt_) conversation_.system_prompt = own_system_prompt_;
   cancellation_.withdraw();
 }

@@ -43,11 +43,13 @@ class Session {
   void restore(const std::string& path);
 
  private:
+  class CacheKeeper;
+
   std::vector<int32_t> with_prefix(std::vector<int32_t> ids) const;
   std::vector<int32_t> raw_prompt(std::string_view text) const;
   std::vector<int32_t> encode_chat(const Json& messages, const Json& tools,
                                    ChatOptions options) const;
-  std::vector<int32_t> request_prompt(const ChatRequest& request) const;
+  CachedRequest write_request_prompt(const ChatRequest& request);
   std::vector<int32_t> chat_prompt(size_t first_turn, std::optional<std::string_view> text) const;
   size_t fit_chat(std::optional<std::string_view> text, int max_tokens);
   qnn_llama_reply run_turn(qnn_llama_request request, const std::atomic<bool>& cancelled);
@@ -59,6 +61,15 @@ class Session {
   void keep_sequence(const qnn_llama_reply& reply);
   void trim_cache();
   Engine& engine();
+  std::tm now() const { return model_->chat ? model_->chat->now() : today(); }
+
+  // These are in cache_sharing.cpp.
+  std::vector<int32_t> shared_ids(const std::vector<Json>& messages, const Json& tools,
+                                  const ChatOptions& options) const;
+  std::vector<int32_t> shared_ids_in_cache() const;
+  void hand_cache_to(std::optional<CachedRequest> request);
+  void claim_cache(std::optional<CachedRequest> request);
+  void forget_learnt();
 
   const std::unique_ptr<const Model> model_;
   const std::shared_ptr<Program> program_;
@@ -67,6 +78,10 @@ class Session {
   Constraint constraint_;
   Conversation conversation_;
   std::optional<std::string> own_system_prompt_;  // outranks that of a restored conversation
+  std::optional<CachedRequest> cached_request_;   // unset while the cache belongs to the turns
+  // A restored system prompt and tools, and the date with which they were written.
+  std::vector<int32_t> restored_ids_;
+  std::tm restored_date_{};
   std::vector<int32_t> prompt_;
   std::vector<ScoredToken> scores_;  // of the latest prompt that was scored, with its prefix
   int scores_top_ = 0;               // the alternatives that each of them has

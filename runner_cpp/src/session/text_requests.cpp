@@ -11,10 +11,12 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
                                    const std::atomic<bool>& cancelled) {
   qnn_llama_request settings = default_request();
   TextRequest request = TextRequest::read(json, settings.sampling, model_->manifest.vocab_size);
+  const bool scoring = request.echo && request.top_logprobs;
   // All prompts are checked first, since a request that is refused sends no chunk.
   for (TextRequest::Prompt& prompt : request.prompts) {
     if (prompt.text) {
-      prompt.ids = model_->tokenizer->encode(*prompt.text, ControlTokens::kRecognised);
+      prompt.ids = model_->tokenizer->encode(*prompt.text, ControlTokens::kRecognised,
+                                             scoring ? &prompt.offsets : nullptr);
     }
     // A client that scores a prompt drops the last logprob as the reply's, so a token must fit.
     const size_t needed = with_prefix(prompt.ids).size() + (request.max_tokens > 0);
@@ -40,7 +42,7 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
     return to.refused();
   };
 
-  const bool scoring = request.echo && request.top_logprobs;
+  hand_cache_to(CachedRequest{request.client, /*shared_ids=*/{}, now()});
   for (const TextRequest::Prompt& prompt : request.prompts) {
     prompt_ = with_prefix(prompt.ids);
     const size_t unasked = prompt_.size() - prompt.ids.size();
@@ -65,7 +67,6 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
     }
     const qnn_llama_reply reply =
         answer(settings, /*continuation=*/prompt_.size() > 1, cancelled, extras);
-    keep_sequence(reply);
     start();
     completion.end(reply, unasked);
     if (cancelled || completion.refused()) break;

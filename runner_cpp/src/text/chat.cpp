@@ -53,8 +53,7 @@ class ChatTemplate {
 
     const jinja::Node& tree = for_tools_ && !tools.is_null() ? *for_tools_ : standard_;
     ChatText out;
-    for (const jinja::Char c :
-         jinja::evaluate(tree, std::move(variables), options.date.value_or(today()))) {
+    for (const jinja::Char c : jinja::evaluate(tree, std::move(variables), *options.date)) {
       const size_t at = out.text.size();
       utf8::append(c.code, out.text);
       if (!c.quoted) continue;
@@ -76,6 +75,23 @@ std::string read_mark(const Json& json) {
   return json.string();
 }
 
+// Whether the text holds one of strftime's directives for the time of day.
+bool has_time_directive(std::string_view text) {
+  constexpr std::string_view kFlags = "-_0^EO", kDirectives = "HIMPRSTXcklprs";
+  for (size_t at = 0; (at = text.find('%', at)) != text.npos;) {
+    at = text.find_first_not_of(kFlags, at + 1);
+    if (at != text.npos && kDirectives.find(text[at]) != text.npos) return true;
+  }
+  return false;
+}
+
+std::tm local_time() {
+  const std::time_t now = std::time(nullptr);
+  std::tm time{};
+  localtime_r(&now, &time);
+  return time;
+}
+
 }  // namespace
 
 struct ChatFormat::Parts {
@@ -89,6 +105,7 @@ struct ChatFormat::Parts {
       return;
     }
     own.emplace(chat);
+    prints_time = has_time_directive(chat.text());
     accepts_system_prompt = chat["system"].boolean();
     has_thinking_switch = chat["thinking_switch"].boolean();
     if (const Json* marks = chat.find("thinking")) {
@@ -105,16 +122,15 @@ struct ChatFormat::Parts {
   std::optional<ChatTemplate> own;  // one of these two
   std::optional<ChatLayouts> layouts;
   std::vector<int32_t> reserved_ids;
-  bool accepts_system_prompt, has_thinking_switch;
+  bool accepts_system_prompt, has_thinking_switch, prints_time = false;
   std::optional<ThinkingFormat> thinking;
   std::optional<ToolFormat> tools;
   std::string no_tools;  // why there are none
 };
 
 std::tm today() {
-  const std::time_t now = std::time(nullptr);
-  std::tm date{};
-  localtime_r(&now, &date);
+  std::tm date = local_time();
+  date.tm_hour = date.tm_min = date.tm_sec = 0;
   return date;
 }
 
@@ -123,6 +139,7 @@ ChatFormat::ChatFormat(ChatFormat&&) noexcept = default;
 ChatFormat& ChatFormat::operator=(ChatFormat&&) noexcept = default;
 ChatFormat::~ChatFormat() = default;
 
+std::tm ChatFormat::now() const { return parts_->prints_time ? local_time() : today(); }
 bool ChatFormat::accepts_system_prompt() const { return parts_->accepts_system_prompt; }
 bool ChatFormat::has_thinking_switch() const { return parts_->has_thinking_switch; }
 const std::optional<ThinkingFormat>& ChatFormat::thinking() const { return parts_->thinking; }
@@ -135,7 +152,8 @@ const ToolFormat& ChatFormat::tool_format() const {
 }
 
 std::vector<int32_t> ChatFormat::encode(const Tokenizer& tokenizer, const Json& messages,
-                                        const Json& tools, const ChatOptions& options) const {
+                                        const Json& tools, ChatOptions options) const {
+  if (!options.date) options.date = now();
   if (messages.array().empty()) {
     throw Error(Code::kInvalidArgument, "the conversation is empty", "give at least one message");
   }

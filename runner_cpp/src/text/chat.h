@@ -18,8 +18,7 @@ struct ChatOptions {
   bool generation_prompt = true;
   // The template's `enable_thinking`. Unset leaves the template's default.
   std::optional<bool> thinking;
-  // The date for templates that print one. Unset means today(). Keep one date for a whole
-  // conversation, or its cache is lost at midnight.
+  // The date for templates that print one. Unset means ChatFormat::now().
   std::optional<std::tm> date;
 };
 
@@ -35,7 +34,7 @@ struct ThinkingFormat {
   std::string open, close;
 };
 
-// The local date.
+// The local date, at 00:00.
 std::tm today();
 
 // Immutable, so any number of threads may share one.
@@ -53,11 +52,14 @@ class ChatFormat {
   // is a list, or null. What the template refuses is an Error(Code::kInvalidArgument), and what
   // exceeds its limits an Error(Code::kTooLong).
   std::vector<int32_t> encode(const Tokenizer& tokenizer, const Json& messages, const Json& tools,
-                              const ChatOptions& options) const;
+                              ChatOptions options) const;
 
   // Throws an Error that names the reason, if this model cannot be given tools.
   const ToolFormat& tool_format() const;
   const std::optional<ThinkingFormat>& thinking() const;
+
+  // The local date, with the time of day only if the template may print that.
+  std::tm now() const;
 
   bool accepts_system_prompt() const;
   // Whether ChatOptions::thinking changes anything.

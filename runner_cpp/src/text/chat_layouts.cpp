@@ -225,7 +225,7 @@ ChatText ChatLayouts::write(const std::vector<Json>& given, const ChatOptions& o
   const bool skips =
       layout.skip_empty_system && has_system && messages[0].text.empty() && messages.size() > 1;
   const size_t first = skips ? 1 : 0;
-  Transcript transcript(options.date ? *options.date : today());
+  Transcript transcript(*options.date);
   for (size_t i = first; i < messages.size(); ++i) {
     transcript.add_turn(part(layout.turns, turn_name(messages, first, i)),
                         utf8::repaired(messages[i].text));
