@@ -38,6 +38,7 @@ def main(name: str, text: Path) -> None:
             "the trial",
             scheme=scheme,
             kv_bits=8,
+            raw_text=False,
             calibration_tokens=CALIBRATION_TOKENS,
             weights={"16a4w": {"layers.*": "int4"}},
             methods={method: method in on for method in methods},

@@ -32,6 +32,7 @@ def export(
     mix_calibration: bool | None = None,
     effort: str | None = None,
     kv_bits: int | None = None,
+    raw_text: bool | None = None,
     block: str | None = None,
     plugins: StrPath | Sequence[StrPath] = (),
     strict: bool = False,
@@ -53,6 +54,7 @@ def export(
         mix_calibration=mix_calibration,
         effort=effort,
         kv_bits=kv_bits,
+        raw_text=raw_text,
         block=block,
     )
     recipe = replace(recipe, plugins=(*recipe.plugins, *map(os.path.abspath, _paths(plugins))))
@@ -93,6 +95,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--verify", type=int, metavar="N", help="tokens in a step that checks guesses; 0 for none")
     add("--shards", type=cli.positive, metavar="N", help="default: as few as fit")
     add("--kv-bits", type=int, choices=(8, 16), help="width of the KV cache")
+    add(
+        "--no-raw-text",
+        dest="raw_text",
+        action="store_const",
+        const=False,
+        help="for chats only: leave out the graph for the first token of raw text",
+    )
     cli.add_calibration(add)
     add("--calibration-tokens", type=cli.positive, metavar="N", help="how much of the text to use")
     add("--effort", choices=EFFORTS, help="high rounds the weights better, and takes much longer")

@@ -44,11 +44,17 @@ def info(path: str | Path) -> dict[str, Any]:
         "context": list(recipe.context),
         "block_bits": model.block_bits,
         "chat": manifest.text.chat is not None,
+        "raw_text": _raw_text(manifest),
         "cpu_ops": on_cpu["ops"],
         "cpu_crossings": on_cpu["crossings"],
         "accuracy": manifest.accuracy,
         "steps": step_costs(manifest),
     }
+
+
+def _raw_text(manifest: Manifest) -> bool:
+    """Whether raw text is known to get the ids that its tokenizer gives."""
+    return bool(manifest.program.opening) or manifest.text.bos_id == manifest.text.prefix_id
 
 
 def _parts(manifest: Manifest, file_bytes: int) -> dict[str, int]:
@@ -81,6 +87,7 @@ def _text(found: dict[str, Any]) -> str:
         "scheme": f"{found['scheme']}, {found['block_bits']:.2f} bits a weight in the blocks, "
         f"{found['kv_bits']}-bit cache",
         "shards": f"{found['shards']}{slow and f'; slow tiles of shared weights in {slow}'}",
+        "raw text": "gets its tokenizer's ids" if found["raw_text"] else "follows the prefix token",
         "CPU ops": fallbacks.describe(
             {"ops": found["cpu_ops"], "crossings": found["cpu_crossings"]}
         ),

@@ -74,12 +74,10 @@ class Session:
         self._close = weakref.finalize(self, _close, self._handle, kept)
         self._generating = 0
         self._streams: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-        info = c_api.Info()
-        self._call("get_info_sized", info)
+        self._notes_told = 0
+        info = self._info(stacklevel=3)
         self.context: int = info.context
         self.logit_count: int = info.logit_count
-        for note in info.notes.decode(errors="replace").splitlines():
-            warnings.warn(note, stacklevel=2)
 
     def chat(
         self,
@@ -159,7 +157,7 @@ class Session:
         return self._run(request, on_text=lambda *piece: on_text(c_api.read_text(*piece)))
 
     def logits(self, prompt: str | Sequence[int]) -> np.ndarray:
-        """Float32 `[positions, vocabulary]`: the logits after each token but the prefix.
+        """Float32 `[positions, vocabulary]`: the logits after each token but a leading prefix.
 
         Text is read as the next turn would be, but the conversation stays as it was.
         """
@@ -213,6 +211,16 @@ class Session:
             getattr(c_api.library(), f"qnn_llama_{function}")(*sizes, self._handle, *arguments)
         )
 
+    def _info(self, stacklevel: int) -> Any:
+        """Also warns of the notes that are new."""
+        info = c_api.Info()
+        self._call("get_info_sized", info)
+        notes = info.notes.decode(errors="replace").splitlines()
+        told, self._notes_told = self._notes_told, len(notes)
+        for note in notes[told:]:
+            warnings.warn(note, stacklevel=stacklevel)
+        return info
+
     def _request(self, prompt: str | Sequence[int] | None) -> Any:
         request = c_api.Request()
         self._call("request_init_sized", request)
@@ -244,6 +252,7 @@ class Session:
         for name, handler in handlers.items():
             setattr(request, name, callbacks.wrap(handler))
         self._turn(callbacks, "generate_sized", request, reply)
+        self._info(stacklevel=4)
         return Reply(
             c_api.read_text(reply.text, reply.text_size),
             reply.prompt_ids[: reply.prompt_count],

@@ -2,12 +2,13 @@
 
 import numpy as np
 import torch
-from tiny import tiny_model, tiny_tokenizer
+from tiny import START_OF_TURN, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 from llm.checkpoint import open_checkpoint
 from llm.pipeline.calibrate import calibrate
 from llm.pipeline.choose import choose_formats
+from llm.pipeline.fit_opening import fit_opening
 from llm.pipeline.model import Model
 from llm.pipeline.quantize import quantize
 from llm.planning.recipe import Recipe
@@ -23,7 +24,7 @@ def simulation_of(folder, calibration=(), **settings):
     recipe = Recipe("tiny", str(folder)).changed("the test", **defaults | settings)
     settled = settle(recipe, checkpoint.config, find_soc("SA8255"), False)
     model = Model("tiny", checkpoint, settled, tuple(calibration))
-    return calibrate(quantize(choose_formats(model, lpbq=True)))
+    return fit_opening(calibrate(quantize(choose_formats(model, lpbq=True))))
 
 
 def planted(folder, family, hazard, **config):
@@ -37,7 +38,8 @@ def planted(folder, family, hazard, **config):
 
 
 def simulated_logits(simulation, ids=IDS):
-    return simulation.logits(simulation.hidden([ids])[0]).numpy()
+    """Of `ids` in a chat, where they follow the prefix."""
+    return simulation.logits(simulation.hidden([[START_OF_TURN, *ids]])[0][-len(ids) :]).numpy()
 
 
 def float_model(folder):

@@ -48,7 +48,7 @@ def test_a_mistake_gets_its_cause_and_fix(arguments, words):
 def test_info_sums_all_that_a_step_runs(tiny_pte):
     pte = tiny_pte()
     found, program = json.loads(llm("info", pte, "--json").stdout), read_trailer(pte)["program"]
-    expected = {"soc": "SA8255", "scheme": "16a8w", "format_version": 2, "shards": 1, "cpu_ops": []}
+    expected = {"soc": "SA8255", "scheme": "16a8w", "format_version": 3, "shards": 1, "cpu_ops": []}
     assert expected.items() <= found.items()
     decode, prefill = found["steps"]
     assert (decode["tokens"], prefill["tokens"], decode["context"]) == (1, 32, 128)

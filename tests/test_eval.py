@@ -47,10 +47,10 @@ def model_of(folder, pte, **changes):
 def test_the_reference_is_the_transformers_model(family, tiny_model, tiny_pte):
     reference = Reference(model_of(tiny_model(family), tiny_pte()))
     ids = random.Random(0).choices(range(500), k=90)
-    expected = float_model(tiny_model(family))(torch.tensor([[START_OF_TURN, *ids]])).logits[0, 1:]
+    expected = float_model(tiny_model(family))(torch.tensor([ids])).logits[0]
 
     whole, short = reference.hidden([ids, ids[:3]])
-    cache = reference.start()
+    cache = []
     steps = [reference.hidden([part], [cache])[0] for part in (ids[:80], ids[80:81], ids[81:])]
 
     for hidden in (whole, short, torch.cat(steps)):
@@ -75,7 +75,7 @@ def test_a_variant_is_its_own_reference(tiny_model, tiny_pte, monkeypatch):
     ids = list(range(40))
     torch.testing.assert_close(
         reference.logits(reference.hidden([ids])[0]),
-        expected(torch.tensor([[START_OF_TURN, *ids]])).logits[0, 1:],
+        expected(torch.tensor([ids])).logits[0],
         atol=1e-4,
         rtol=0,
     )
@@ -89,7 +89,7 @@ def test_the_figures_follow_their_definitions(tiny_model, tiny_pte, text, capfd,
     ids = tiny_tokenizer().encode(text.read_text())
     windows = [ids[:64], ids[64:128], ids[128:150]]
     model, simulation = float_model(tiny_model()), reopened(tiny_pte())
-    ideal = [model(torch.tensor([[START_OF_TURN, *w]])).logits[0, 1:].double() for w in windows]
+    ideal = [model(torch.tensor([w])).logits[0].double() for w in windows]
     real = [simulation.logits(simulation.hidden([w])[0]).double() for w in windows]
 
     def perplexity(logits):
@@ -245,8 +245,17 @@ def test_eval_finds_or_rebuilds_its_inputs(tmp_path, text, capfd, monkeypatch):
 
     shutil.rmtree(tmp_path / "cache")
     text.write_text("\n".join(tiny_text(30, seed=8)))
-    changed = run("--checkpoint", moved, "--calibration", text)
-    assert "the rebuilt weights differ from the file's" in changed["stderr"]
+    inputs = "--checkpoint", moved, "--calibration", text
+    with pytest.raises(UserError, match=r"(?s)rebuilt ones differ.*LLM_CACHE_DIR, or export again"):
+        run(*inputs)
+    assert not [*(tmp_path / "cache").glob("weights*/002")]  # it stopped before the head
+    alone = run(*inputs, "--backend", "htp", "--generate", 2, "--report", tmp_path / "x.html")
+    assert "comparing HTP with float alone" in alone["stderr"]
+    assert [*alone["graphs"]["prefill"]] == ["float_htp"] and not alone["verdict"]["faults"]
+    assert [*alone["generation"][0]["replies"]] == ["float", "htp"]
+    assert alone["ppl_float"] == first["ppl_float"]
+    assert alone["kl"] == pytest.approx(first["kl"], rel=0.3)
+    assert command(pte, "--tokens", 8, *inputs, "--backend", "htp", "--min-agreement", 1) == 3
 
 
 def test_mistakes_are_named(tiny_pte, tmp_path):

@@ -52,7 +52,7 @@ def test_spoiled_weights_are_named_first(tiny_pte, monkeypatch):
         return found
 
     monkeypatch.setattr(Quantized, "weights", weights)
-    errors = tensor_errors(simulation, [Window("text", range(100))])
+    errors = tensor_errors(simulation, [Window("text", range(100), (START_OF_TURN,))])
     worst = min(errors, key=lambda error: error.alone_db)
     assert worst.name == "layers.1.mlp.up_proj.weight"
     assert worst.alone_db == pytest.approx(20, abs=0.2)
@@ -71,7 +71,7 @@ def test_clipping_a_closed_gate_is_no_error(tiny_pte, monkeypatch):
     for encodings in simulation.encodings.blocks:
         for name in ("mlp.gate_proj", "mlp.gate_proj.output"):
             encodings[name] = Encoding.covering(-20, 20, 16)
-    errors = tensor_errors(simulation, [Window("text", range(100))])
+    errors = tensor_errors(simulation, [Window("text", range(100), (START_OF_TURN,))])
     gate = next(error for error in errors if error.name == "layers.0.mlp.gate_proj")
     assert gate.alone_db > 60 and gate.clipped == 0
 

@@ -52,10 +52,11 @@ def test_format_1_describes_itself():
 
 
 def test_format_1_is_evaluated_against_its_checkpoint(capfd):
-    """The cache is new, so the weights are made again, and the fingerprint must match."""
+    """The cache lacks its weights, so its own graphs run. The fingerprint must match."""
     stored = info(GOLDEN / "format1.pte")["accuracy"]
     flags = ["--checkpoint", GOLDEN / "format1-checkpoint", "--tokens", stored["tokens"]]
-    result = evaluated(capfd, GOLDEN / "format1.pte", *flags)
+    result = evaluated(capfd, GOLDEN / "format1.pte", *flags, "--backend", "htp")
+    assert "puts the token <|im_start|> before raw text" in result["stderr"]
     assert result["ppl_float"] == pytest.approx(stored["ppl_float"], rel=1e-4)
     assert result["sqnr_db"] == pytest.approx(stored["sqnr_db"], abs=1)
 

@@ -111,7 +111,7 @@ def test_defaults_follow_the_config_and_the_build():
         (QWEN, {"context": 10240, "kv_bits": 16}, "--context lengths, or --kv-bits 8"),
         (QWEN, {"verify": 33}, "from 2 to 32"),
         (replace(QWEN, hidden=64, mlp=64), {"context": 40000}, "must be under 2.15 GB"),
-        (SMOL, {"context": tuple(range(256, 289))}, "66 graphs.*\n.*at most 32 lengths"),
+        (SMOL, {"context": tuple(range(256, 289))}, "67 graphs.*\n.*at most 31 lengths"),
     ],
 )
 def test_what_cannot_work_is_refused_with_what_can(config, options, words):
@@ -131,7 +131,7 @@ def test_the_default_qwen_build_suits_a_phone_and_a_laptop():
 
 
 # What real exports came to: the file and QnnSystem's sum for SM8650, and `llm.bench`'s peak memory
-# for SA8255. The device builds had steps of 1, 8 and 128 tokens at three contexts.
+# for SA8255. None had an opening step. The device builds had steps of 1, 8 and 128 tokens at three contexts.
 @pytest.mark.parametrize(
     ("config", "options", "file_bytes", "device_bytes", "host_bytes"),
     [
@@ -147,7 +147,7 @@ def test_the_default_qwen_build_suits_a_phone_and_a_laptop():
     ],
 )
 def test_the_plan_foretells_measured_builds(config, options, file_bytes, device_bytes, host_bytes):
-    settings, plan = planned(config, **options)
+    settings, plan = planned(config, raw_text=False, **options)
     if "emulator" not in options:
         built = replace(settings, context=(512, 1024, 4096), verify=8, verify_decodes=False)
         plan = make_plan(config, built, Target(find_soc("SM8650"), emulator=False))
@@ -163,8 +163,12 @@ def test_defaults_give_way_until_the_build_fits(capsys):
 
 
 def test_the_file_size_counts_every_copy():
-    shared, copied = (planned(SMOL, emulator=e, context=1024, verify=0)[1] for e in (False, True))
-    assert copied.file_bytes - shared.file_bytes == pytest.approx(134.5e6, rel=0.01)
+    def size(**options):
+        return planned(SMOL, context=1024, verify=0, **options)[1].file_bytes
+
+    chats = size(emulator=True, raw_text=False)
+    assert chats - size() == pytest.approx(134.5e6, rel=0.01)
+    assert size(emulator=True) - chats == pytest.approx(96.2e6, rel=0.01)  # blocks without q_proj
 
 
 def test_too_little_disk_and_bad_outputs_stop_before_any_work(tiny_model, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from quant_support import IDS, simulated_logits, simulation_of
-from tiny import TOKENS
+from tiny import START_OF_TURN, TOKENS
 from variant_support import gated, variant
 
 from llm import Session, UserError
@@ -52,15 +52,15 @@ def test_greedy_tokens_are_the_emulators(session, tiny_pte):
 
 def test_logits_are_those_of_llm_eval(session, tiny_pte):
     simulation = reopen(tiny_pte(), read_manifest(tiny_pte()))
-    assert agree(simulated_logits(simulation), session.logits(IDS), 55)
+    assert agree(simulated_logits(simulation), session.logits([START_OF_TURN, *IDS]), 55)
 
 
-def test_a_file_of_format_1_whose_weights_are_not_cached(tmp_path, monkeypatch):
+def test_weights_that_cannot_be_made_again_are_not_simulated(tmp_path, monkeypatch):
+    """The first release rounded them otherwise."""
     monkeypatch.setenv("LLM_CACHE_DIR", str(tmp_path))
     pte, checkpoint = GOLDEN / "format1.pte", GOLDEN / "format1-checkpoint"
-    with Session(pte, backend="sim", checkpoint=checkpoint) as simulated:
-        found = simulated.logits(IDS)
-    assert agree(simulated_logits(reopen(pte, read_manifest(pte), str(checkpoint))), found, 55)
+    with pytest.raises(UserError, match=r"(?s)rebuilt ones differ.*or export again"):
+        Session(pte, backend="sim", checkpoint=checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_each_row_of_a_tree_sees_only_its_ancestors(tiny_model, family, scheme, 
     backend.Backend(model, visible=1).step(tokens, len(paths), *buffers)
 
     found = simulation.encodings.head["x"].from_bytes(buffers[-1].numpy()).view(tokens, -1)
-    sequences = simulation.hidden([[IDS[i] for i in path] for path in paths])
+    sequences = simulation.hidden([[START_OF_TURN, *(IDS[i] for i in path)] for path in paths])
     for row, expected in zip(found, sequences, strict=False):
         assert agree(expected[-1].numpy(), row.numpy(), 50)
 

@@ -62,7 +62,7 @@ def agreement(path, checkpoint, forward):
     figures = []
     for step_tokens, count in ((32, len(ids)), (1, 3)):
         with llm.Session(path, step_tokens=step_tokens) as session:
-            figures.append(sqnr(reference[:count], session.logits(ids[:count])))
+            figures.append(sqnr(reference[:count], session.logits([START_OF_TURN, *ids[:count]])))
     return min(figures)
 
 

@@ -13,7 +13,7 @@ from llm.base import files
 from llm.base.limits import TOO_DEEP, too_deep
 from llm.errors import UserError
 
-FORMAT_VERSION = 2  # the newest
+FORMAT_VERSION = 3  # the newest
 
 _MAGIC = b"QNNLLM\r\n"
 _FOOTER = struct.Struct("<QIIQ8s")  # manifest size, format version, zero, checksum, magic

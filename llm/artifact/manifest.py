@@ -42,6 +42,7 @@ class TextRecord(Struct):
     vocab_size: int
     sampling: dict[str, int | float]
     chat: dict[str, Any] | None
+    bos_id: int | None = None  # what the tokenizer puts before a text
 
 
 class Cost(Struct, kw_only=True):
@@ -116,6 +117,7 @@ class ProgramRecord(Struct):
     heads: list[HeadRecord]
     binaries: list[BinaryRecord] = []
     rescoring: RescoringRecord | None = None
+    opening: StepRecord | None = None
 
 
 class ModelRecord(Struct):

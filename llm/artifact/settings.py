@@ -29,6 +29,7 @@ class Settings:
     open_layers: tuple[str, ...] = ()
     cycle_budget: float = 1  # for that choice, over the cycles with all of them in int4
     verify_decodes: bool = False  # there is no step of one token, and no head for prefill
+    opening: bool = False  # there is a step for a first token other than the prefix
 
     def format(self, layer: str) -> WeightFormat:
         return WEIGHT_FORMATS[self.weights[layer]]
@@ -49,6 +50,10 @@ class Settings:
     def rescores_from_embedding(self, config: ModelConfig) -> bool:
         """Whether a rescored head can do without 8-bit rows of its own."""
         return config.tied and self.format(EMBEDDING).bits == 8
+
+    def in_opening(self, layer: str) -> bool:
+        """Whether the opening step has this layer's weights. It needs no queries."""
+        return self.opening and layer.startswith("layers.") and not layer.endswith(".q_proj")
 
     def slots(self, tokens: int, context: int) -> int:
         """The cached tokens that a step can attend to.

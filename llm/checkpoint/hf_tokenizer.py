@@ -70,6 +70,8 @@ def load_tokenizer(
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
         backend.model.dropout = None
+    if _JSON not in store.names and settings.get("add_bos_token") is False:
+        backend.post_processor = None
 
     _add_listed_tokens(backend, store, settings, listed)
     backend = _without_spare_padding(backend, names.get("pad_token"), config.vocab)

@@ -45,8 +45,12 @@ def separate(
 
 def encode(document: Document, tokenizer: PreTrainedTokenizerBase, prefix_id: int) -> list[int]:
     """The ids that follow the prefix."""
-    ids = tokenizer.encode(_render(document, tokenizer), add_special_tokens=False, verbose=False)
-    return without_prefix(ids, prefix_id)
+    return without_prefix(whole_ids(document, tokenizer), prefix_id)
+
+
+def whole_ids(document: Document, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """A chat's start with the template's first token. A text's have no BOS."""
+    return tokenizer.encode(_render(document, tokenizer), add_special_tokens=False, verbose=False)
 
 
 def without_prefix(ids: list[int], prefix_id: int) -> list[int]:

@@ -4,6 +4,9 @@ A chunk of the prompt goes head by head, with no transposes: stacked heads cost 
 A verify step of 32 tokens also joins the queries of each KV head, which saves it 3% to 6%.
 Fewer tokens go with their heads stacked as rows: head by head, their many small ops cost 25% more.
 All join the cache and the new keys before one product, which beats two products and a sum.
+
+The arrangement "alone" is for a token that opens a sequence. It sees only itself, so attention
+returns its own values, and needs no queries, mask or cache.
 """
 
 import math
@@ -17,7 +20,7 @@ from llm.model.layers import linear, norm
 from llm.model.marks import cached, fenced, masked_softmax, named
 
 Tensors = tuple[Tensor, ...]
-Arrangement = Literal["by_head", "by_group", "stacked"]
+Arrangement = Literal["by_head", "by_group", "stacked", "alone"]
 
 _TILE_ROWS = 8  # of HTP's tiles
 
@@ -47,12 +50,25 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, k_cache: Tensor, v_cache: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = self.q_proj(x), self.k_proj(x), named(cached(self.v_proj(x)), "values")
+        q, k, projected = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        v = named(cached(projected), "values")
         if self.centred:
             k = named(k + self.k_shift(named(torch.cat([cos, sin], dim=3), "turn")), "k_centred")
-        attend = self._stacked if self.arrangement == "stacked" else self._by_head
-        mixed, k, v = attend(q, k, v, cos, sin, mask, k_cache, v_cache)
+        if self.arrangement == "alone":
+            mixed, k, v = self._alone(k, v, projected, cos, sin)
+        else:
+            attend = self._stacked if self.arrangement == "stacked" else self._by_head
+            mixed, k, v = attend(q, k, v, cos, sin, mask, k_cache, v_cache)
         return self.o_proj(mixed), k, v
+
+    def _alone(self, k: Tensor, v: Tensor, projected: Tensor, cos: Tensor, sin: Tensor) -> Tensors:
+        """`projected` is `v` before it is rounded for the cache."""
+        c, d, tokens = self.config, self.config.head_dim, k.shape[2]
+        cos, sin = (x.reshape(1, tokens, 1, d) for x in (cos, sin))
+        k = self._key(k.reshape(1, tokens, c.kv_heads, d), cos, sin).permute(0, 2, 3, 1)
+        heads = _split(projected, c.kv_heads, 3)
+        mixed = torch.cat([head for head in heads for _ in range(self.group)], dim=3)
+        return mixed, k, v.reshape(1, tokens, c.kv_heads, d).permute(0, 2, 1, 3)
 
     def _by_head(self, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensors:
         cos, sin, mask, k_cache, v_cache = rest

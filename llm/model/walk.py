@@ -136,3 +136,18 @@ def run_block(
         cache = torch.cat([cache[0], k], dim=3), torch.cat([cache[1], v], dim=2)
         outputs.append(y.reshape(chunk.shape))
     return torch.cat(outputs), cache
+
+
+def run_alone(
+    graph: Graph,
+    config: ModelConfig,
+    weights: Weights,
+    x: Tensor,
+    visit: Visit | None = None,
+    product: gemm.Product = gemm.exact,
+) -> tuple[Tensor, KeysValues]:
+    """As `run_block` from position 0, but each token sees only itself."""
+    mask = torch.full((len(x), len(x)), -torch.inf).fill_diagonal_(0)[None, None]
+    inputs = [x[None, None], *rope_rows(config, 0, len(x)), mask, *empty_cache(config)]
+    y, k, v = Walk(graph, weights, inputs, visit, product).run()
+    return y.reshape(x.shape), (k, v)

@@ -8,6 +8,7 @@ from executorch.exir import schema
 
 from llm import __version__
 from llm.artifact import manifest as records
+from llm.artifact.container import FORMAT_VERSION
 from llm.artifact.manifest import Accuracy, Manifest, SegmentRecord, StepRecord, TextRecord
 from llm.artifact.program import Program
 from llm.base import console, noise
@@ -17,6 +18,7 @@ from llm.pipeline.calibrate import to_json
 from llm.pipeline.compile import Binary
 from llm.pipeline.lower import Lowered, LoweredStep, cache_names
 from llm.pipeline.model import Model
+from llm.pipeline.opening import pack
 from llm.pipeline.readback import check_binaries
 from llm.pipeline.simulation import Simulation
 from llm.pipeline.sweep import load
@@ -46,7 +48,8 @@ def text_parts(model: Model) -> tuple[TextRecord, bytes]:
         console.say(f"tokens     the model's own, read in messages and shown in replies: {some}")
     tables = pack_tokenizer(tokenizer, own)
     chat = chat_format(traits, tables) if traits else None
-    record = TextRecord(model.prefix_id, stop_ids, model.vocab_size, checkpoint.sampling(), chat)
+    sampling = checkpoint.sampling()
+    record = TextRecord(model.prefix_id, stop_ids, model.vocab_size, sampling, chat, model.bos_id)
     return record, tables
 
 
@@ -91,11 +94,12 @@ def assemble(
         recipe=model.settings,
         origin=records.OriginRecord(__version__, files, shelf, [entry.digest for entry in weights]),
         accuracy=accuracy,
-        format_version=2 if rescoring or text[0].chat else 1,  # the lowest, for older runners
+        format_version=FORMAT_VERSION,
     )
     check_binaries(binaries, manifest)
     tables = {"tokenizer": text[1], **_tables(simulation), **exact_rows, **sections}
     tables |= {"guesses": guesses} if guesses else {}
+    tables |= {"opening": pack(simulation.opening)} if simulation.opening else {}
     records.write_pte(job.output, program.write, tables, manifest)
     console.say(f"wrote      {job.output} ({console.size(job.output.stat().st_size)})")
     return manifest
@@ -166,11 +170,13 @@ def _program_record(
     ]
     heads = ((head.inputs["hidden"].shape[-2], head.method) for head in lowered.heads)
     sizes = ((b.name, b.path.stat().st_size, b.tile == SLOW_TILE) for b in binaries)
+    steps = [_step_record(step, costs, on_cpu) for step in lowered.steps]
     return records.ProgramRecord(
         cache=cache,
         mask=records.MaskRecord(visible=simulation.mask_encoding().zero_point, hidden=0),
         logits=records.LogitsRecord(config.vocab, config.vocab, logits.scale, logits.zero_point),
-        steps=[_step_record(step, costs, on_cpu) for step in lowered.steps],
+        steps=[step for step in steps if step.slots],
+        opening=next((step for step in steps if not step.slots), None),
         heads=[records.HeadRecord(tokens, method, **costs[method]) for tokens, method in heads],
         binaries=[records.BinaryRecord(*size) for size in sizes],
         rescoring=rescoring,

@@ -21,13 +21,14 @@ from llm.base import cache
 from llm.base.native import c_struct, library_path
 from llm.base.plugins import blamed
 from llm.errors import UserError
+from llm.model.walk import empty_cache
 from llm.pipeline.reopen import reopen
 from llm.pipeline.resident import Resident
 from llm.quant.encoding import SIGNED_UNIT, Encoding
 from llm.quant.scheme import HEAD
 
 _Call = c_struct(
-    head=c_int32,
+    kind=c_int32,
     tokens=c_int32,
     rows=c_int32,
     count=c_size_t,
@@ -84,7 +85,7 @@ class Backend:
                     torch.frombuffer(_Memory.from_address(address), dtype=torch.uint8, count=size)
                     for address, size in places
                 ]
-                (self.head if call.head else self.step)(call.tokens, call.rows, *buffers)
+                (self.step, self.opening, self.head)[call.kind](call.tokens, call.rows, *buffers)
             call.error = None
         except UserError as error:
             call.error = self._thread.error = str(error).encode()  # it must outlive the call
@@ -93,24 +94,47 @@ class Backend:
 
     @torch.inference_mode()
     def step(self, tokens: int, rows: int, *buffers: Tensor) -> None:
-        model, heads, width = self.model, self.model.config.kv_heads, self.model.config.head_dim
+        model = self.model
         ids, cos, sin, mask, *rest, output = buffers
-        x = model.embed(ids.view(torch.int32)[:rows])[None, None]
-        rope = [SIGNED_UNIT.decode(_rows(t, SIGNED_UNIT, tokens, rows)) for t in (cos, sin)]
+        caches, updates = rest[: len(rest) // 2], rest[len(rest) // 2 :]
         seen, past = self._mask(mask.view(torch.uint16).view(tokens, -1)[:rows], tokens)
-        caches, updates = iter(rest[: len(rest) // 2]), iter(rest[len(rest) // 2 :])
-
-        def slots(buffer: Tensor, encoding: Encoding, keys: bool, count: int) -> Tensor:
-            shape = (1, heads, width, -1) if keys else (1, heads, -1, width)
-            return _integers(buffer, encoding).view(shape).narrow(3 if keys else 2, 0, count)
-
-        for block, encodings in zip(model.blocks, model.caches, strict=True):
-            kinds = list(zip(encodings, (True, False), strict=True))
-            cached = [e.decode(slots(next(caches), e, keys, past)) for e, keys in kinds]
+        x, *rope = self._embed(tokens, rows, ids, cos, sin)
+        for layer, block in enumerate(model.blocks):
+            cached = [e.decode(slots) for e, slots in self._slots(caches, layer, past)]
             x, *new = block(x, *rope, seen, *cached)
-            for (e, keys), values in zip(kinds, new, strict=True):
-                slots(next(updates), e, keys, rows).copy_(e.encode(values))
+            self._update(updates, layer, rows, new)
         _write(output, model.encodings.head["x"], tokens, x)
+
+    @torch.inference_mode()
+    def opening(self, tokens: int, rows: int, *buffers: Tensor) -> None:
+        model = self.model
+        ids, cos, sin, *updates, output = buffers
+        x, *rope = self._embed(tokens, rows, ids, cos, sin)
+        for layer, block in enumerate(model.opening):
+            x, *new = block(x, *rope, torch.zeros(1, 1, 1, 1), *empty_cache(model.config))
+            self._update(updates, layer, rows, new)
+        assert model.opening_output
+        _write(output, model.opening_output, tokens, x)
+
+    def _embed(self, tokens: int, rows: int, ids: Tensor, *rope: Tensor) -> list[Tensor]:
+        """The first block's input, and the RoPE rows."""
+        x = self.model.embed(ids.view(torch.int32)[:rows])[None, None]
+        return [x, *(SIGNED_UNIT.decode(_rows(t, SIGNED_UNIT, tokens, rows)) for t in rope)]
+
+    def _slots(
+        self, buffers: Sequence[Tensor], layer: int, count: int
+    ) -> list[tuple[Encoding, Tensor]]:
+        """The first `count` slots of a layer's keys and of its values, with their encodings."""
+        heads, width = self.model.config.kv_heads, self.model.config.head_dim
+        (k, v), (keys, values) = self.model.caches[layer], buffers[2 * layer : 2 * layer + 2]
+        return [
+            (k, _integers(keys, k).view(1, heads, width, -1)[..., :count]),
+            (v, _integers(values, v).view(1, heads, -1, width)[:, :, :count]),
+        ]
+
+    def _update(self, buffers: Sequence[Tensor], layer: int, rows: int, new: list[Tensor]) -> None:
+        for (encoding, slots), x in zip(self._slots(buffers, layer, rows), new, strict=True):
+            slots.copy_(encoding.encode(x))
 
     def _mask(self, mask: Tensor, tokens: int) -> tuple[Tensor, int]:
         """The mask to add, cut after the last slot that a row sees; and how many slots stay."""

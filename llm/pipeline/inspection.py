@@ -41,10 +41,11 @@ def inspect_and_fetch(model: Model, emulator: bool, strict: bool) -> None:
 def _inspect_block(model: Model, emulator: bool, strict: bool) -> None:
     """Refuses a block that cannot be exported, and names the ops that will run on the CPU."""
     settings = model.settings
+    attending = [name for name in get_args(Arrangement) if name != "alone"]
     with blamed(f"the block '{settings.block}' does not run", _SEE):
         blocks = [model.graphs.block(i) for i in range(model.config.layers)]
         kinds = Counter(map(blocks.index, blocks))  # the first layer of each kind -> how many
-        for layer, arranged in itertools.product(kinds, get_args(Arrangement)):
+        for layer, arranged in itertools.product(kinds, attending):
             _check_form(model.graphs.block(layer, arranged), model)
             _check_layers(model.graphs.block(layer, arranged), model)
         steps = [

@@ -1,8 +1,9 @@
 """Lowers the model to QNN ops: the segments of each step, and the heads."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from llm.artifact import fallbacks
 from llm.artifact.settings import Settings
 from llm.errors import UserError
 from llm.model.attention import Arrangement
+from llm.model.graph import Graph
 from llm.model.query import QUERY_PROJ
 from llm.model.walk import block_inputs, empty_cache, examples
 from llm.pipeline.model import Model
@@ -24,6 +26,7 @@ from llm.qnn.packages import OpPackage, packages_for
 from llm.qnn.rules import TILE_ROWS
 from llm.qnn.socs import Soc
 from llm.quant.encoding import SIGNED_UNIT
+from llm.quant.ranges import mask_encoding
 from llm.quant.scheme import HEAD
 
 _FEW = 31  # tokens: too few to fill a tile of 8 rows and 4 columns
@@ -33,7 +36,7 @@ _FEW = 31  # tokens: too few to fill a tile of 8 rows and 4 columns
 class LoweredStep:
     tokens: int
     context: int
-    slots: int
+    slots: int  # 0 in the opening step
     embedded: Value  # what the embedding op writes, and the first segment reads
     shards: list[list[Segment]]  # ops that run on the CPU cut a shard into several
     output: str
@@ -54,6 +57,8 @@ class Lowered:
 def lower_model(simulation: Simulation, job: Job, strict: bool = False) -> Lowered:
     sizes, shards, soc = job.settings.step_tokens, job.plan.shards, job.target.soc
     steps = [lower_step(simulation, shards, t, c, soc) for c in job.settings.context for t in sizes]
+    if simulation.opening:
+        steps.append(lower_opening(simulation, shards, soc))
     heads = [_lower_head(simulation, tokens, soc) for tokens in job.settings.head_tokens]
     # Again, since a rule may decline the encodings that calibration chose.
     count_cpu_ops((step.segments for step in steps), strict)
@@ -103,43 +108,80 @@ def step_inputs(model: Model, tokens: int, context: int) -> list[Tensor]:
 def lower_step(
     simulation: Simulation, shards: Sequence[range], tokens: int, context: int, soc: Soc
 ) -> LoweredStep:
-    quantized, model, encodings = (
-        simulation.quantized,
-        simulation.quantized.model,
-        simulation.encodings,
-    )
+    model = simulation.quantized.model
     inputs = step_inputs(model, tokens, context)
     arranged = arrangement(model.settings, tokens) if soc.stacks_heads else "by_head"
-    graphs = [model.graphs.block(i, arranged) for i in range(model.config.layers)]
-    shapes = {graph: examples(graph, inputs) for graph in set(graphs)}
-    x_shape, rope_shape, _, mask_shape, *cache_shapes = (tuple(x.shape) for x in inputs)
-    embedded = x = Value("hidden0", x_shape, encodings.blocks[shards[0].start]["x"])
-    positions = [
-        *(Value(f"rows:{name}", rope_shape, SIGNED_UNIT) for name in ("cos", "sin")),
-        Value("mask", mask_shape, simulation.mask_encoding()),
-    ]
+    mask = Value("mask", tuple(inputs[3].shape), simulation.mask_encoding())
+
+    def block(i: int) -> _Block:
+        names, shapes = (name for name, _ in cache_names(i)), (tuple(x.shape) for x in inputs[4:])
+        caches = map(Value, names, shapes, simulation.cache_encodings(i))
+        layer = _layer(simulation, i, soc)
+        return _Block(model.graphs.block(i, arranged), layer, [mask, *caches])
+
+    parts = _lower_shards(shards, block, inputs, f"{tokens}_{context}")
+    return LoweredStep(tokens, context, model.settings.slots(tokens, context), *parts)
+
+
+def lower_opening(simulation: Simulation, shards: Sequence[range], soc: Soc) -> LoweredStep:
+    """The standard block reads no mask and no cache here. One that does finds constants: a cache
+    of one slot, which the mask hides."""
+    model = simulation.quantized.model
+    config = model.config
+    inputs = block_inputs(config, torch.zeros(1, config.hidden), empty_cache(config, 1))
+    inputs[3][..., 0] = -torch.inf
+
+    def block(i: int) -> _Block:
+        graph, own = model.graphs.block(i, "alone"), simulation.opening[i]
+        encodings = mask_encoding([(graph, own.encodings)]), *simulation.cache_encodings(i)
+        constants = [
+            Value(f"layers.{i}.{node.name}", tuple(x.shape), e, e.to_bytes(x))
+            for node, x, e in zip(graph.inputs[3:], inputs[3:], encodings, strict=True)
+        ]
+        layer = replace(_layer(simulation, i, soc), encodings=own.encodings, biases=own.biases)
+        return _Block(graph, layer, constants)
+
+    parts = _lower_shards(shards, block, inputs, "opening")
+    return LoweredStep(1, max(model.settings.context), 0, *parts)
+
+
+class _Block(NamedTuple):
+    graph: Graph
+    layer: Layer
+    mask_and_cache: list[Value]
+
+
+def _layer(simulation: Simulation, index: int, soc: Soc) -> Layer:
+    settings, entry = (
+        simulation.quantized.model.settings,
+        simulation.quantized.entries.blocks[index],
+    )
+    bits = {name: format.bits for name, format in settings.formats(index).items()}
+    own, rounds = simulation.encodings.blocks[index], settings.methods.round_sums
+    return Layer(f"layers.{index}", entry.path, entry.digest, bits, own, rounds, soc.half_scales)
+
+
+def _lower_shards(
+    shards: Sequence[range], block: Callable[[int], _Block], inputs: list[Tensor], suffix: str
+) -> tuple[Value, list[list[Segment]], str]:
+    """A step's input, the segments of each of its shards, and the name of its output."""
+    shapes = functools.cache(lambda graph: examples(graph, inputs))
+    first = block(shards[0].start).layer.encodings["x"]
+    embedded = x = Value("hidden0", tuple(inputs[0].shape), first)
+    rope = [Value(f"rows:{name}", tuple(inputs[1].shape), SIGNED_UNIT) for name in ("cos", "sin")]
     segments: list[list[Segment]] = []
     for index, shard in enumerate(shards):
         ops: list[Op | CpuOp] = []
         results: dict[Value, str] = {}
         for i in shard:
-            entry, own = quantized.entries.blocks[i], encodings.blocks[i]
-            bits = {name: format.bits for name, format in model.settings.formats(i).items()}
-            names, updates = zip(*cache_names(i), strict=True)
-            caches = map(Value, names, cache_shapes, simulation.cache_encodings(i))
-            rounds = model.settings.methods.round_sums
-            layer = Layer(
-                f"layers.{i}", entry.path, entry.digest, bits, own, rounds, soc.half_scales
-            )
-            added, (x, *new) = lower(graphs[i], shapes[graphs[i]], layer, [x, *positions, *caches])
+            graph, layer, rest = block(i)
+            added, (x, *new) = lower(graph, shapes(graph), layer, [x, *rope, *rest])
             ops += added
-            results |= zip(new, updates, strict=True)
+            results |= zip(new, (update for _, update in cache_names(i)), strict=True)
         results[x] = f"hidden{index + 1}"
-        segments.append(cut(f"shard{index}_{tokens}_{context}", ops, results))
+        segments.append(cut(f"shard{index}_{suffix}", ops, results))
         x = Value(results[x], x.shape, x.encoding)
-    return LoweredStep(
-        tokens, context, model.settings.slots(tokens, context), embedded, segments, x.name
-    )
+    return embedded, segments, x.name
 
 
 def _lower_head(simulation: Simulation, tokens: int, soc: Soc) -> Segment:

@@ -14,7 +14,7 @@ from llm.corpus.calibration import CalibrationText
 from llm.model.graphs import Graphs
 from llm.quant.prepare import Prepared
 from llm.quant.transforms.channels import Channels
-from llm.text.chat import prefix_id
+from llm.text.chat import bos_id, prefix_id
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,17 @@ class Model:
     @functools.cached_property
     def prefix_id(self) -> int:
         return prefix_id(self.checkpoint.tokenizer())
+
+    @functools.cached_property
+    def bos_id(self) -> int | None:
+        return bos_id(self.checkpoint.tokenizer())
+
+    @property
+    def text_start(self) -> tuple[int, ...]:
+        """What the runner puts before raw text."""
+        if not self.settings.opening:
+            return (self.prefix_id,)
+        return () if self.bos_id is None else (self.bos_id,)
 
     @functools.cached_property
     def vocab_size(self) -> int:

@@ -19,7 +19,7 @@ from llm.pipeline.gradients import output_hessians
 from llm.pipeline.head import by_rows, round_head
 from llm.pipeline.model import Model
 from llm.pipeline.quantized import Quantized
-from llm.pipeline.sweep import Parts, Tensors, Work, load, save, sweep
+from llm.pipeline.sweep import Check, Parts, Tensors, Work, load, save, sweep
 from llm.pipeline.write import write
 from llm.quant import yaqa
 from llm.quant.gptq import Hessians
@@ -31,7 +31,7 @@ _CODE = kit_code(__name__)
 _OPENING = 128  # tokens of each sequence, which suffice to measure the channels' sizes
 
 
-def quantize(model: Model) -> Quantized:
+def quantize(model: Model, check: Check | None = None) -> Quantized:
     settings = model.settings
     warn_if_short(model.calibration.sequences)
     written = write(model)  # nothing at normal effort
@@ -52,7 +52,7 @@ def quantize(model: Model) -> Quantized:
         [functools.partial(_block, model, i, lengths, outputs) for i in range(model.config.layers)],
         functools.partial(round_head, model),
     )
-    return Quantized(model, sweep(Shelf.of("weights", model.name, inputs), "quantize", work))
+    return Quantized(model, sweep(Shelf.of("weights", model.name, inputs), "quantize", work, check))
 
 
 def _embedding(model: Model, ids: Tensor, _: Tensors, path: Path) -> Tensors:

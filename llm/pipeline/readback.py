@@ -66,7 +66,7 @@ def _is(tensor: TensorInfo, value: Value) -> bool:
 
 
 def _against_program(graphs: dict[str, GraphInfo], program: ProgramRecord) -> Iterator[str]:
-    for step in program.steps:
+    for step in filter(None, [*program.steps, program.opening]):
         tokens, slots = step.tokens, step.slots
         wanted = {"mask": (tokens * (slots + tokens), program.mask.visible)}
         for entry in program.cache:

@@ -8,7 +8,7 @@ from pathlib import Path
 from llm.artifact.container import read_section
 from llm.artifact.manifest import Manifest, OriginRecord
 from llm.base import console
-from llm.base.cache import Shelf
+from llm.base.cache import Entry, Shelf
 from llm.checkpoint import Checkpoint, open_checkpoint
 from llm.errors import UserError
 from llm.model.variants import BLOCKS
@@ -17,6 +17,7 @@ from llm.pipeline.calibrate import from_json
 from llm.pipeline.compile import compile_binaries
 from llm.pipeline.lower import lower_model
 from llm.pipeline.model import Model
+from llm.pipeline.opening import unpack
 from llm.pipeline.quantize import quantize
 from llm.pipeline.quantized import Quantized
 from llm.pipeline.simulation import Simulation
@@ -26,14 +27,32 @@ from llm.planning.plan import Target, check_disk, make_plan
 from llm.qnn.packages import PACKAGES
 from llm.qnn.socs import find_soc
 
+_WITHOUT_WEIGHTS = (
+    "name the export's cache with LLM_CACHE_DIR, or export again. The file itself is whole: it "
+    "still runs with --backend device and, if it is an emulator build, with --backend htp"
+)
+
+
+class WeightsGoneError(UserError):
+    """The cache lacks the file's quantized weights, and the same ones cannot be made again."""
+
 
 def reopen(
     path: Path, manifest: Manifest, checkpoint: str | None = None, calibration: Sequence[Path] = ()
 ) -> Simulation:
+    return simulate(path, manifest, exported_model(manifest, checkpoint, calibration))
+
+
+def exported_model(
+    manifest: Manifest, checkpoint: str | None = None, calibration: Sequence[Path] = ()
+) -> Model:
     """`checkpoint` and `calibration` stand in for the manifest's, if those have moved."""
     _require_plugins(manifest)
     files = tuple(Path(file).absolute() for file in calibration or manifest.origin.calibration)
-    model = Model(manifest.model.name, _checkpoint(manifest, checkpoint), manifest.recipe, files)
+    return Model(manifest.model.name, _checkpoint(manifest, checkpoint), manifest.recipe, files)
+
+
+def simulate(path: Path, manifest: Manifest, model: Model) -> Simulation:
     encodings = from_json(json.loads(read_section(path, "encodings")))
     # Encodings go by the names of a block's tensors, and would be ignored under other names.
     for layer, own in enumerate(encodings.blocks):
@@ -43,7 +62,9 @@ def reopen(
                 f"export again, or use qnn-llm {manifest.origin.kit_version} and its plugins",
             )
     soc = find_soc(manifest.target.soc)
-    return Simulation(_weights(model, manifest.origin), encodings, soc.half_scales)
+    layers = model.config.layers
+    opening = unpack(read_section(path, "opening"), layers) if model.settings.opening else []
+    return Simulation(_weights(model, manifest.origin), encodings, soc.half_scales, opening)
 
 
 def build_twin(simulation: Simulation, manifest: Manifest, positions: int, path: Path) -> Manifest:
@@ -106,21 +127,24 @@ def _weights(model: Model, origin: OriginRecord) -> Quantized:
     if [entry.digest for entry in found] == origin.weights_digests:
         return Quantized(model, Parts.split(found))
     if missing := [file for file in model.calibration_files if not file.exists()]:
-        raise UserError(
+        raise WeightsGoneError(
             f"the cache lacks the quantized weights, and making them again needs {missing[0]}",
             "name the export's calibration files with --calibration, "
             "or the export's cache with LLM_CACHE_DIR",
         )
     console.say("weights    not in the cache: quantizing again")
-    quantized = quantize(model)
-    if [entry.digest for entry in quantized.entries] != origin.weights_digests:
+
+    def require_same(part: int, entry: Entry) -> None:
+        if origin.weights_digests[part : part + 1] == [entry.digest]:
+            return
         cause = (
             "this computer rounds differently"
-            if quantized.entries.head.path.parent == shelf.folder
-            else f"the calibration text or the kit (it was {origin.kit_version}) has changed"
+            if entry.path.parent == shelf.folder
+            else "the calibration text or the kit has changed"
         )
-        console.warn(
-            f"the rebuilt weights differ from the file's, because {cause}: "
-            "the simulation shows a similar model, and HTP will agree with it less"
+        raise WeightsGoneError(
+            f"the cache lacks the quantized weights, and rebuilt ones differ because {cause}",
+            _WITHOUT_WEIGHTS,
         )
-    return quantized
+
+    return quantize(model, require_same)

@@ -1,5 +1,6 @@
 """A simulation with its weights kept in memory, for the many short steps of generation."""
 
+import copy
 import functools
 from collections.abc import Callable, Collection
 
@@ -9,10 +10,11 @@ from torch import Tensor
 from llm.base import console
 from llm.model import gemm
 from llm.model.graph import Graph, Node
-from llm.model.walk import Walk
+from llm.model.walk import Visit, Walk
 from llm.pipeline.simulation import Simulation
 from llm.pipeline.sweep import load
-from llm.quant.ranges import rearranged
+from llm.quant.encoding import Encoding
+from llm.quant.ranges import Encodings, rearranged
 from llm.quant.rounding import Stored, prefixed, restore, within
 from llm.quant.scheme import HEAD
 from llm.quant.simulate import Rounding, applying, rounding, simulator
@@ -32,7 +34,7 @@ class Part:
         """`matrices` names the linear layers that are plain products. Nothing of `stored` is kept,
         so that the cache's file does not stay in memory too."""
         self._graph, self._product = graph, gemm.Packed()
-        self._visit = applying({n: rounding_of(n) for n in graph.nodes if n.op != "input"}.get)
+        self._visit = _visit(graph, rounding_of)
         self._weights: dict[str, Tensor] = {}
         for node in (node for node in graph.nodes if node.module):
             layer = within(node.name, stored)
@@ -42,8 +44,21 @@ class Part:
                 self._weights[f"{node.name}.weight"] = self._product.add(integers, scales)
             self._weights |= {n: t.clone() for n, t in restore(prefixed(node.name, layer)).items()}
 
+    def variant(
+        self, graph: Graph, biases: Stored, rounding_of: Callable[[Node], Rounding | None]
+    ) -> "Part":
+        """Another graph on the same weights, which are not copied."""
+        part = copy.copy(self)
+        part._graph, part._visit = graph, _visit(graph, rounding_of)
+        part._weights = self._weights | biases
+        return part
+
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         return Walk(self._graph, self._weights, inputs, self._visit, self._product).run()
+
+
+def _visit(graph: Graph, rounding_of: Callable[[Node], Rounding | None]) -> Visit:
+    return applying({node: rounding_of(node) for node in graph.nodes if node.op != "input"}.get)
 
 
 class Resident:
@@ -60,15 +75,23 @@ class Resident:
         rounding_of = functools.partial(rounding, encodings.head, None, False, False)
         self.head = Part(model.graphs.head, load(quantized.entries.head), [HEAD], rounding_of)
         matrices = [name.removesuffix(".weight") for name in model.config.layer_shapes()]
-        self.blocks = []
+        self.blocks: list[Part] = []
+        self.opening: list[Part] = []
+        self.opening_output: Encoding | None = None
+
+        def rounding_with(own: Encodings, stored: Stored) -> Callable[[Node], Rounding | None]:
+            return functools.partial(rounding, own, stored, round_sums, simulation.half_scales)
+
         for layer in console.progress(range(model.config.layers), "weights"):
             graph = model.graphs.block(layer, "stacked")  # it has far fewer ops
             own = rearranged(graph, encodings.blocks[layer])
-            stored = load(quantized.entries.blocks[layer])
-            rounding_of = functools.partial(
-                rounding, own, stored, round_sums, simulation.half_scales
-            )
-            self.blocks.append(Part(graph, stored, matrices, rounding_of))
+            stored = simulation.stored(layer)
+            self.blocks.append(Part(graph, stored, matrices, rounding_with(own, stored)))
+            if simulation.opening:
+                graph, block = model.graphs.block(layer, "alone"), simulation.opening[layer]
+                rounds = rounding_with(block.encodings, stored | block.biases)
+                self.opening.append(self.blocks[-1].variant(graph, block.biases, rounds))
+                self.opening_output = block.encodings[graph.outputs[0].name]
 
     def embed(self, ids: Tensor) -> Tensor:
         rows = dequantize(self._table["values"][ids], self._table["scales"][ids])

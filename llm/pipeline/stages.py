@@ -8,6 +8,7 @@ from llm.pipeline.assemble import assemble, text_parts
 from llm.pipeline.calibrate import calibrate
 from llm.pipeline.choose import choose_formats
 from llm.pipeline.compile import compile_binaries
+from llm.pipeline.fit_opening import fit_opening
 from llm.pipeline.guesses import guess_table
 from llm.pipeline.inspection import inspect_and_fetch
 from llm.pipeline.lower import lower_model
@@ -26,7 +27,8 @@ def run_stages(job: Job, check: Check | None, strict: bool) -> Manifest:
     text = text_parts(model)  # early, since a tokenizer or a chat template may be refused
     model = choose_formats(model, job.target.soc.lpbq)
     quantized = quantize(model)
-    simulation = replace(calibrate(quantized), half_scales=job.target.soc.half_scales)
+    simulation = fit_opening(calibrate(quantized))
+    simulation = replace(simulation, half_scales=job.target.soc.half_scales)
     lowered = lower_model(simulation, job, strict)
     accuracy = check(simulation, job.target.soc) if check else None
     guesses = guess_table(quantized)

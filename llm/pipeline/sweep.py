@@ -14,6 +14,7 @@ from llm.base.cache import Entry, Shelf
 T = TypeVar("T")
 Tensors = dict[str, Tensor]
 Work = Callable[[Tensors, Path], Tensors]  # takes a state, writes its result, gives the next state
+Check = Callable[[int, Entry], None]  # sees each part's result, and may raise to end the stage
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,14 @@ def load(entry: Entry) -> Tensors:
     return safetensors.torch.load_file(entry.path)
 
 
-def sweep(shelf: Shelf, stage: str, work: Parts[Work]) -> Parts[Entry]:
+def sweep(shelf: Shelf, stage: str, work: Parts[Work], check: Check | None = None) -> Parts[Entry]:
     """Each part's result. Only the newest state is kept, since states are large."""
     parts = list(work)
     with shelf.locked():
         entries: list[Entry] = []
         while len(entries) < len(parts) and (entry := shelf.find(f"{len(entries):03}")):
+            if check:
+                check(len(entries), entry)
             entries.append(entry)
         if len(entries) == len(parts):
             console.say(f"{stage:<10} cached")
@@ -69,4 +72,6 @@ def sweep(shelf: Shelf, stage: str, work: Parts[Work]) -> Parts[Entry]:
             if i + 1 < len(parts):
                 shelf.put(f"state{i + 1:03}", lambda path: save(state, path))
             shelf.drop(f"state{i:03}")
+            if check:
+                check(i, entries[i])
         return Parts.split(entries)

@@ -61,6 +61,12 @@ def estimate(config: ModelConfig, settings: Settings, soc: Soc, shared: bool) ->
     heads = [head(t) for t in settings.head_tokens]
     copies, head_copies = (1, 1) if shared else (len(steps), len(heads))
     weights = sum(stored.values()) * copies + head_weights * head_copies
+    if settings.opening:
+        code = _LAYER_CODE + layer_weights / _WEIGHTS_PER_CODE_BYTE
+        steps.append(config.layers * (code + 2 * _paged(slot)) + shards * 4 * _PAGE)
+        weights += (
+            0 if shared else sum(n for name, n in stored.items() if settings.in_opening(name))
+        )
     # Prefill spills once its MLP's activations crowd the VTCM, and then by about three times them.
     activations = 2 * settings.prefill * (config.hidden + 3 * config.mlp)
     spill_fill = 3 * activations if activations > soc.vtcm_mb * 2**20 / 2 else 0

@@ -84,7 +84,7 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
     sampled = min(tokens, 2048) * bool(settings.open_layers) + effort.tokens
     observed = min(settings.calibration_tokens, 8192)
     reading = effort.batches * effort.length * (blocks + head) * _PASSES_TO_READ * speeds.element
-    graphs = len(settings.step_tokens) * len(settings.context)
+    graphs = len(settings.step_tokens) * len(settings.context) + settings.opening
     compiling = _COMPILING_A_WEIGHT * (graphs * blocks + len(settings.head_tokens) * head)
     compiling += _COMPILING_A_HEAD * graphs * config.layers * config.heads
     stages = {
@@ -98,6 +98,7 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
         "calibrate": run(observed, 400, speeds.rough)
         + run(longest, longest, speeds.rough)
         + (observed + longest) * head * speeds.rough,
+        "opening": settings.opening * run(2 * 1024, 1, speeds.exact),
         "guesses": run(settings.guess_tokens, 400, speeds.rough)
         + settings.guess_tokens * head * speeds.rough,
         "check": run(4000, 170, speeds.exact) + 3000 * head * speeds.exact,

@@ -52,6 +52,7 @@ def too_large(memory: DeviceMemory, settings: Settings, target: Target) -> UserE
         "--scheme 16a4w": settings.scheme != "16a4w",
         "fewer or shorter --context lengths": settings.context != _LEANER[-1],
         "--kv-bits 8": settings.kv_bits > 8,
+        "--no-raw-text": settings.opening and not target.shared_weights,
         "a SoC with HTP V73 or newer, which stores weights once": not target.shared_weights,
         "a smaller model": True,
     }

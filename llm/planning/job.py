@@ -1,7 +1,7 @@
 """From what the user asked for to a checked plan, before any weight is read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llm.artifact.manifest import read_manifest
@@ -41,6 +41,8 @@ def plan_job(
             fix = f"name another file with -o, or replace this one with -o {output}"
             raise UserError(f"{output} already holds {other}", fix)
         console.warn(f"{output} holds {other}, which this export will replace")
+    if _starts_with_prefix(checkpoint):
+        recipe = replace(recipe, raw_text=False)
     settings, plan = fit(recipe, checkpoint.config, target)
     console.say(
         f"model      {checkpoint.source}: {settings.scheme}, {settings.kv_bits}-bit cache, context "
@@ -53,6 +55,15 @@ def plan_job(
     seconds = duration.seconds(checkpoint.config, settings, plan.workers, duration.trial())
     console.say(f"time       {duration.describe(seconds)} on this computer, if nothing is cached")
     return Job(recipe.name, checkpoint, settings, files, target, plan, output)
+
+
+def _starts_with_prefix(checkpoint: Checkpoint) -> bool:
+    """Whether the tokenizer puts the prefix before all text, which then needs no opening step."""
+    with noise.logged():
+        from llm.text.chat import bos_id, prefix_id
+
+        tokenizer = checkpoint.tokenizer()
+    return (bos := bos_id(tokenizer)) is not None and bos == prefix_id(tokenizer)
 
 
 def _other_build(path: Path, source: str, target: Target) -> str | None:

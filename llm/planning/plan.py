@@ -85,15 +85,16 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target) -> Plan:
     )
     kinds = len(settings.step_tokens)
     graphs = kinds * len(settings.context)
-    if target.shared_weights and graphs > SHARING_LIMIT:
+    if target.shared_weights and graphs + settings.opening > SHARING_LIMIT:
         raise UserError(
-            f"{len(settings.context)} context lengths make {graphs} graphs, and at most "
-            f"{SHARING_LIMIT} can share their weights",
-            f"give --context at most {SHARING_LIMIT // kinds} lengths",
+            f"{len(settings.context)} context lengths make {graphs + settings.opening} graphs, and "
+            f"at most {SHARING_LIMIT} can share their weights",
+            f"give --context at most {(SHARING_LIMIT - settings.opening) // kinds} lengths",
         )
     copies, head_copies = (1, 1) if target.shared_weights else (graphs, len(settings.head_tokens))
+    opening = sum(n for name, n in sizes.items() if settings.in_opening(name)) / sum(layers)
 
-    def compiler_bytes(shards: int) -> float:
+    def compiler_bytes(shards: int, graphs: float = graphs) -> float:
         each_graph = weights * _COMPILER_PER_GRAPH + sum(layers) * _COMPILER_PER_BYTE
         for_weights = (weights * _COMPILER_PER_WEIGHT + graphs * each_graph) / config.layers
         for_scores = config.heads * settings.prefill * sum(settings.context) * _COMPILER_PER_SCORE
@@ -108,7 +109,7 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target) -> Plan:
             "use --scheme 16a4w, or a shorter --context",
         )
     fewest = next(n for n in itertools.count(1) if largest_graph(n) <= _GRAPH_LIMIT)
-    if not shards:
+    if not shards:  # the opening step does not count, since a further shard would slow every chat
         counts = range(fewest, config.layers)
         shards = next((n for n in counts if compiler_bytes(n) <= _SHARD_BUDGET), config.layers)
     elif not fewest <= shards <= config.layers:
@@ -118,8 +119,10 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target) -> Plan:
             f"use --shards from {fewest} to {config.layers}, or leave it out",
         )
 
-    on_htp = sum(layers) * copies + (sizes[HEAD] + query_bytes(config, settings)) * head_copies
-    compiler = max(compiler_bytes(shards), _COMPILER + math.prod(shapes[HEAD]) * _COMPILER_PER_HEAD)
+    on_htp = sum(layers) * (copies if target.shared_weights else copies + opening)
+    on_htp += (sizes[HEAD] + query_bytes(config, settings)) * head_copies
+    for_head = _COMPILER + math.prod(shapes[HEAD]) * _COMPILER_PER_HEAD
+    compiler = max(compiler_bytes(shards, graphs + opening), for_head)
     room = min(_HOST_BUDGET, psutil.virtual_memory().total) - _PYTHON
     workers = max(1, min(len(os.sched_getaffinity(0)), shards, int(room / compiler)))
     effort = plan_effort(config, settings)
@@ -134,7 +137,7 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target) -> Plan:
         shards=_split(config.layers, shards),
         workers=workers,
         block_bits=8 * sum(layers) / weights,
-        copies=copies,
+        copies=copies + (settings.opening and not target.shared_weights),
         file_bytes=file_bytes,
         cache_bytes=stored + tables + on_htp + 16 * tokens * config.hidden + effort.disk_bytes,
         device=estimate(

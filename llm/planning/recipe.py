@@ -47,6 +47,7 @@ class Recipe:
     mix_calibration: bool = False
     effort: str = "normal"
     cycle_budget: float = 1.1
+    raw_text: bool = True
     shipped: bool = False  # ours, so its widths are defaults that adapt to the SoC and the weights
 
     def changed(self, where: str, /, **settings: Any) -> "Recipe":
@@ -181,7 +182,7 @@ def _checked(key: str, value: Any, where: str) -> Any:
     elif key == "plugins":
         require(isinstance(value, list | tuple) and all_are(value, str), "a list of Python files")
         return tuple(value)
-    elif key in ("measured", "mix_calibration"):
+    elif key in ("measured", "mix_calibration", "raw_text"):
         require(type(value) is bool, "true or false")
     elif key == "methods":
         require(type(value) is dict and all_are(value.values(), bool), "a table of true or false")

@@ -67,6 +67,7 @@ def settle(recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool) 
         inputs={name: _input_bits(name, weights[name], recipe, scheme) for name in shapes},
         open_layers=_open_layers(recipe, scheme, shapes),
         cycle_budget=recipe.cycle_budget,
+        opening=recipe.raw_text,
     )
     if not settings.open_layers:
         return settings

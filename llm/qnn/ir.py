@@ -36,10 +36,10 @@ class Filter:
     bits: int
     rows: range
     rounds_sums: bool = False  # the method `round_sums`
-    # If given, this stands for the layer's bias, in units of this times each channel's scale.
+    # If given, this stands for a bias, in units of this times each channel's scale.
     bias_unit: float | None = None
+    bias: bytes | None = None  # float32; without it, the bias only rounds the sums
     input_zero_point: int | None = None  # of a bias that rounds the sums
-    only_rounds: bool = False  # such a bias leaves out the layer's own, which a later op adds
     least_scale: float = 0.0  # a channel with a finer scale is rounded again, to this one
     # Only with `Soc.half_scales`: the input's scale over the output's, and the output's zero point.
     input_over_output: float | None = None

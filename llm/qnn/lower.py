@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class Layer:
     encodings: Encodings
     rounds_sums: bool = False
     half_scales: bool = False  # see `Soc.half_scales`
+    biases: Mapping[str, Tensor] = field(default_factory=dict)  # in place of those in the file
 
 
 def lower(
@@ -86,7 +87,9 @@ def _weights(node: Node, layer: Layer, x: Value) -> tuple[Any, ...]:
     module: Any = node.module
     if isinstance(module, nn.RMSNorm):
         return read("weight"), torch.finfo().eps if module.eps is None else module.eps
-    scales, bias = read("scales"), None if module.bias is None else read("bias")
+    scales, bias = read("scales"), layer.biases.get(f"{node.name}.bias")
+    if bias is None and module.bias is not None:
+        bias = read("bias")
     rows = range(len(scales))
     stored = layer.file or Path(), layer.digest, node.name, layer.bits[node.name], rows
     rounds = layer.rounds_sums and node.name != KEY_SHIFT

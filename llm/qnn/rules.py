@@ -53,9 +53,10 @@ def linear(
         if b.half_scales:
             own = replace(own, input_over_output=given / y.scale, output_zero_point=y.zero_point)
         inputs: list[Value | Filter] = [x, own]
-        if rounds or (bias is not None and not only_rounds):
+        added = None if bias is None or only_rounds else bias.float().numpy().tobytes()
+        if rounds or added:
             as_bias = replace(own, name=f"{own.name}.bias", bias_unit=given)
-            inputs.append(replace(as_bias, input_zero_point=zero_point, only_rounds=only_rounds))
+            inputs.append(replace(as_bias, bias=added, input_zero_point=zero_point))
         ones, no_padding = [1, 1], [[0, 0], [0, 0]]
         params: dict[str, Any] = {"stride": ones, "dilation": ones, "pad_amount": no_padding}
         return b.op("Conv2d", inputs, b.shape, y, group=groups, **params)

@@ -77,7 +77,7 @@ class Wrappers:
         with safe_open(x.file, "np") as file:
             stored = {
                 part: file.get_slice(f"{x.layer}.{part}")[x.rows.start : x.rows.stop]
-                for part in ("scales", "bias", "values", "multipliers")
+                for part in ("scales", "values", "multipliers")
                 if f"{x.layer}.{part}" in set(file.keys())
             }
         raised = np.maximum(stored["scales"], np.float32(x.least_scale))
@@ -90,7 +90,7 @@ class Wrappers:
         scales = np.zeros(len(x.rows), [("scale", np.float32), ("offset", np.int32)])
         scales["scale"] = raised * (x.bias_unit or 1)
         if x.bias_unit:
-            bias = np.round((0 if x.only_rounds else stored.get("bias", 0)) / scales["scale"])
+            bias = np.round((np.frombuffer(x.bias, np.float32) if x.bias else 0) / scales["scale"])
             if x.input_zero_point is not None:
                 layer, floors = stored | {"values": values}, bool(x.input_over_output)
                 bias = rounding_bias(layer, x.input_zero_point, bias + zero, floors) - zero

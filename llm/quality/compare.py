@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,7 +27,9 @@ _Logits = Callable[[slice], Tensor]  # gives those of some rows
 
 @dataclass(frozen=True)
 class Build:
-    simulation: Simulation
+    """It has at least one of the two."""
+
+    simulation: Simulation | None
     htp: Htp | None = None
 
 
@@ -97,13 +99,13 @@ def score(
     graphs = [build.htp.graphs if build.htp else ["prefill"] for build in builds]
     states = _hidden_states([reference, *(build.simulation for build in builds)], windows)
     for window, (ideal, *reals) in console.progress(states, stage, len(windows)):
-        decoded = window.ids[:decode_tokens]
-        decode_tokens -= len(decoded)
+        decoded = replace(window, ids=window.ids[:decode_tokens])
+        decode_tokens -= len(decoded.ids)
         for graph in dict.fromkeys(itertools.chain(*graphs)):
-            ids = window.ids if graph == "prefill" else decoded
-            having = [i for i, own in enumerate(graphs) if ids and graph in own]
-            sources = [_sources(builds[i], reals[i], ids, graph) for i in having]
-            terms = _pairwise(functools.partial(_logits, reference, ideal), sources, ids)
+            fed = window if graph == "prefill" else decoded
+            having = [i for i, own in enumerate(graphs) if fed.ids and graph in own]
+            sources = [_sources(builds[i], reals[i], fed, graph) for i in having]
+            terms = _pairwise(functools.partial(_logits, reference, ideal), sources, fed.ids)
             for i, pairs in zip(having, terms, strict=True):
                 scores[i].add(graph, window.file, pairs)
     return scores
@@ -113,9 +115,13 @@ def _logits(model: Reference | Simulation, hidden: Tensor, rows: slice) -> Tenso
     return model.logits(hidden[rows])
 
 
-def _sources(build: Build, hidden: Tensor, ids: Sequence[int], graph: str) -> dict[str, _Logits]:
-    on_htp = {"htp": build.htp.logits(ids, graph)} if build.htp else {}
-    return {"sim": functools.partial(_logits, build.simulation, hidden), **on_htp}
+def _sources(build: Build, hidden: Tensor, window: Window, graph: str) -> dict[str, _Logits]:
+    sources: dict[str, _Logits] = {}
+    if build.simulation:
+        sources["sim"] = functools.partial(_logits, build.simulation, hidden)
+    if build.htp:
+        sources["htp"] = build.htp.logits(window.sequence, len(window.ids), graph)
+    return sources
 
 
 def _pairwise(
@@ -137,12 +143,18 @@ def _pairwise(
 
 
 def _hidden_states(
-    models: Sequence[Reference | Simulation], windows: Sequence[Window]
+    models: Sequence[Reference | Simulation | None], windows: Sequence[Window]
 ) -> Iterator[tuple[Window, tuple[Tensor, ...]]]:
-    """Each window, with each model's input to its head."""
+    """Each window, with each model's input to its head at the positions that are compared."""
     count = max(1, _BATCH // max(len(window.ids) for window in windows))
     for start in range(0, len(windows), count):
         batch = windows[start : start + count]
-        ids = [list(window.ids) for window in batch]
-        states = zip(*(model.hidden(ids) for model in models), strict=True)
+        states = zip(*(window_states(model, batch) for model in models), strict=True)
         yield from zip(batch, states, strict=True)
+
+
+def window_states(model: Reference | Simulation | None, windows: Sequence[Window]) -> list[Tensor]:
+    if model is None:
+        return [torch.empty(0)] * len(windows)
+    states = model.hidden([window.sequence for window in windows])
+    return [x[-len(window.ids) :] for x, window in zip(states, windows, strict=True)]

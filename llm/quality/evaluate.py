@@ -10,8 +10,7 @@ from typing import Any
 from llm import device
 from llm.artifact.manifest import Manifest
 from llm.base import cache, console, native
-from llm.pipeline.reopen import build_twin, reopen
-from llm.pipeline.simulation import Simulation
+from llm.pipeline.reopen import WeightsGoneError, build_twin, exported_model, simulate
 from llm.qnn.socs import find_soc
 from llm.quality import advice, host
 from llm.quality.calls import CallCheck
@@ -48,14 +47,13 @@ def evaluate(
     opened = []
     for path, manifest in files:
         announce(path)
-        simulation = reopen(path, manifest, options.checkpoint, options.calibration)
-        opened.append(Opened(path, manifest, simulation))
+        opened.append(_open(path, manifest, options))
     inputs = shared_inputs(opened, options)
     windows, prompts = inputs.windows, inputs.prompts
     decode = options.decode_tokens
     decode = DECODE_TOKENS[options.backend] if decode is None else decode
-    longest = max([len(w.ids) for w in windows] + [len(p.ids) + p.tokens for p in prompts])
-    longest = max(longest, calls.positions - 1)
+    lengths = [len(w.sequence) for w in windows] + [len(p.ids) + p.tokens for p in prompts]
+    longest = max(*lengths, calls.positions)
 
     # The builds of one float model run together, and keep their place among the files.
     groups: dict[object, dict[int, Opened]] = defaultdict(dict)
@@ -64,10 +62,10 @@ def evaluate(
     done = {}
     for group in groups.values():
         first = next(iter(group.values()))
-        reference = Reference(first.simulation.quantized.model)
+        reference = Reference(first.model)
         with contextlib.ExitStack() as stack:
             builds = [
-                Build(own.simulation, stack.enter_context(_open_htp(*own, options, 1 + longest)))
+                Build(own.simulation, stack.enter_context(_open_htp(own, options, longest)))
                 for own in group.values()
             ]
             scores = score(reference, builds, windows, decode)
@@ -75,10 +73,11 @@ def evaluate(
             runs = [
                 (o.path, o.manifest, b.htp) for o, b in zip(group.values(), builds, strict=True)
             ]
-            called = iter(calls.compare(reference, first.simulation.quantized.model, runs))
+            called = iter(calls.compare(reference, first.model, runs))
             for (i, own), build, sums in zip(group.items(), builds, scores, strict=True):
                 announce(own.path)
-                generation = generate(ideal, build, prompts, own.manifest.text) if prompts else []
+                text = own.manifest.text
+                generation = generate(ideal, own.model, build, prompts, text) if prompts else []
                 result = _judged(own, sums.figures(), generation, inputs, options)
                 result["calls"] = next(called)
                 result["missed"] = gate.misses(result)
@@ -86,6 +85,18 @@ def evaluate(
     if len(done) == 1:
         return done[0].result
     return side_by_side([done[i] for i in sorted(done)], _subject(options))
+
+
+def _open(path: Path, manifest: Manifest, options: Options) -> Opened:
+    """Without the file's weights there is no simulation, but the file itself may still run."""
+    model = exported_model(manifest, options.checkpoint, options.calibration)
+    try:
+        return Opened(path, manifest, model, simulate(path, manifest, model))
+    except WeightsGoneError as error:
+        if options.backend == "sim" or _needs_twin(manifest, options.backend):
+            raise
+        console.warn(f"there is no simulation, since {error.cause}: comparing HTP with float alone")
+        return Opened(path, manifest, model, None)
 
 
 def _judged(
@@ -96,16 +107,16 @@ def _judged(
     options: Options,
 ) -> dict[str, Any]:
     """One build's figures with their verdict, and what ran."""
-    path, manifest, simulation = opened
-    model, windows = simulation.quantized.model, inputs.windows
+    path, manifest, model, simulation = opened
+    windows = inputs.windows
     verdict = judge(model.settings, result["graphs"], generation)
     verdict["advice"] = []
     errors = []
-    if options.layers or "quantization" in verdict["faults"]:
+    if simulation and (options.layers or "quantization" in verdict["faults"]):
         errors = tensor_errors(simulation, windows)
     if "quantization" in verdict["faults"]:
         verdict["advice"] += advice.remedies(model, errors)
-    else:
+    elif simulation:
         kl = result["graphs"]["prefill"]["float_sim"]["kl"]
         verdict["findings"][1:1] = outlook(simulation, find_soc(manifest.target.soc), windows, kl)
     if "lowering" in verdict["faults"]:
@@ -144,9 +155,8 @@ def _needs_twin(manifest: Manifest, backend: str) -> bool:
 
 
 @contextlib.contextmanager
-def _open_htp(
-    path: Path, manifest: Manifest, simulation: Simulation, options: Options, positions: int
-) -> Iterator[Htp | None]:
+def _open_htp(opened: Opened, options: Options, positions: int) -> Iterator[Htp | None]:
+    path, manifest, _, simulation = opened
     if options.backend == "sim":
         yield None
     elif options.backend == "device":
@@ -155,6 +165,7 @@ def _open_htp(
     else:
         with cache.scratch() as folder:
             if _needs_twin(manifest, options.backend):
+                assert simulation
                 manifest = build_twin(simulation, manifest, positions, path := folder / "twin.pte")
             console.say(
                 "emulator   slow: a small model takes a minute a chunk, and seconds a token"

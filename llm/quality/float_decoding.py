@@ -96,9 +96,9 @@ def _replies(
         groups[task.group].append((task, ids))
     for group in groups.values():
         common = _common_start([task.prompt[:-1] for task, _ in group]) if len(group) > 1 else []
-        cache = reference.start()
+        cache: list[Any] = []
         if common:
-            _hidden(reference, [common], [cache])
+            reference.hidden([common], [cache])
         yield from (_Reply(task, ids, len(common), cache) for task, ids in group)
 
 
@@ -107,18 +107,10 @@ def _common_start(prompts: Sequence[list[int]]) -> list[int]:
     return [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)]
 
 
-def _hidden(
-    reference: Reference, sequences: list[list[int]], caches: list[list[Any]]
-) -> list[torch.Tensor]:
-    """The reference itself puts the prefix, a chat's first token, into an empty cache."""
-    fed = [ids if cache else ids[1:] for ids, cache in zip(sequences, caches, strict=True)]
-    return reference.hidden(fed, caches)
-
-
 def _advance(reference: Reference, replies: list[_Reply], text: TextRecord) -> list[_Reply]:
     """One pass, which adds at least a token to each reply. Returns those that go on."""
     fed = [reply.feed() for reply in replies]
-    hidden = _hidden(reference, [ids + draft for ids, draft in fed], [r.cache for r in replies])
+    hidden = reference.hidden([ids + draft for ids, draft in fed], [r.cache for r in replies])
     rows = [x[-1 - len(draft) :] for x, (_, draft) in zip(hidden, fed, strict=True)]
     parts = torch.cat(rows).split(_ROWS)
     best = torch.cat([reference.logits(x)[:, : text.vocab_size].argmax(1) for x in parts])

@@ -28,6 +28,8 @@ class Gate:
                 misses.append(f"{spelt}: the text is too short to have a {what}")
             elif not (value >= limit if flag.startswith("min") else value <= limit):
                 misses.append(f"{spelt}: the {what} is {value:.5g}")
+        if self.min_agreement is not None and "sim_htp" not in result["graphs"]["prefill"]:
+            misses.append("--min-agreement: there is no simulation to agree with")
         if self.strict:
             misses += [f"--strict: there is a {f} fault" for f in result["verdict"]["faults"]]
         return misses

@@ -8,7 +8,6 @@ import torch
 
 from llm.artifact.manifest import TextRecord
 from llm.base import console
-from llm.corpus.rendering import without_prefix
 from llm.errors import UserError
 from llm.pipeline.model import Model
 from llm.pipeline.simulation import Simulation
@@ -29,7 +28,7 @@ _PHRASE = 4  # tokens that count as a repetition when they come again
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    ids: list[int]  # after the prefix
+    ids: list[int]  # the whole sequence
     tokens: int  # that the reply may have
 
 
@@ -46,9 +45,12 @@ def make_prompts(
                 conversation("u", [text]) if system is None else conversation("su", [system, text])
             )
             rendered = Template(tokenizer).render(Chat(turns, thinking=False))
-        ids = without_prefix(tokenizer.encode(rendered, add_special_tokens=False), model.prefix_id)
-        room = context - 1 - len(ids)
-        if ids and room > 0:
+        ids = tokenizer.encode(rendered, add_special_tokens=False)
+        start = () if chat and model.settings.opening else model.text_start
+        if tuple(ids[:1]) != start:
+            ids = [*start, *ids]
+        room = context - len(ids)
+        if ids and ids != [model.prefix_id] and room > 0:
             prompts.append(Prompt(text, ids, min(tokens, room)))
         elif texts or system:
             flags = "--system and --prompt together" if system else "--prompt"
@@ -60,15 +62,17 @@ def make_prompts(
 
 
 def generate(
-    ideal: list[list[int]], build: Build, prompts: Sequence[Prompt], text: TextRecord
+    ideal: list[list[int]], model: Model, build: Build, prompts: Sequence[Prompt], text: TextRecord
 ) -> list[dict[str, Any]]:
     """Each prompt with each backend's reply. `ideal` has the float model's."""
     simulation, htp = build.simulation, build.htp
-    outputs = {"float": ideal, "sim": greedy(simulation, prompts, text, "sim text")}
+    outputs = {"float": ideal}
+    if simulation:
+        outputs["sim"] = greedy(simulation, prompts, text, "sim text")
     if htp:
         turns = console.progress(prompts, "HTP text")
         outputs["htp"] = [htp.generate(prompt.ids, prompt.tokens) for prompt in turns]
-    tokenizer = simulation.quantized.model.checkpoint.tokenizer()
+    tokenizer = model.checkpoint.tokenizer()
 
     def describe(backend: str, index: int) -> dict[str, Any]:
         ids = outputs[backend][index]
@@ -103,7 +107,7 @@ def greedy(
     model: Reference | Simulation, prompts: Sequence[Prompt], text: TextRecord, stage: str
 ) -> list[list[int]]:
     """All replies grow in step, since reading the weights is most of a step's time."""
-    caches = [model.start() for _ in prompts]
+    caches: list[list[Any]] = [[] for _ in prompts]
     replies: list[list[int]] = [[] for _ in prompts]
     running = list(range(len(prompts)))
     for step in console.progress(range(1, max(p.tokens for p in prompts) + 1), stage):

@@ -31,12 +31,13 @@ class Htp:
         graphs = {"prefill": recipe.prefill, "decode": 1, "verify": recipe.verify}
         return {name: tokens for name, tokens in graphs.items() if tokens}
 
-    def logits(self, ids: Sequence[int], graph: str) -> Callable[[slice], Tensor]:
-        """Feeds `ids` through one kind of graph. The rows stay on disk until the next call."""
+    def logits(self, ids: Sequence[int], count: int, graph: str) -> Callable[[slice], Tensor]:
+        """Feeds a whole sequence through one kind of graph, and gives the rows of its last `count`
+        tokens. They stay on disk until the next call."""
         dump = self.folder / "logits.npy"
         steps = ["--step-tokens", str(self.graphs[graph])]
         self._run(ids, [*steps, "--max-tokens", "0", "--dump-logits", dump.name], [dump])
-        return lambda rows: torch.tensor(np.load(dump, mmap_mode="r")[rows])
+        return lambda rows: torch.tensor(np.load(dump, mmap_mode="r")[-count:][rows])
 
     def generate(self, ids: Sequence[int], tokens: int) -> list[int]:
         greedy = ["--temperature", "0", "--repetition-penalty", "1"]
@@ -45,5 +46,5 @@ class Htp:
 
     def _run(self, ids: Sequence[int], args: list[str], fetch: list[Path]) -> str:
         file = self.folder / "ids.txt"
-        file.write_text(" ".join(map(str, [self.manifest.text.prefix_id, *ids])))
+        file.write_text(" ".join(map(str, ids)))
         return self.runner.run(["--ids-file", file.name, *args], [file], fetch)

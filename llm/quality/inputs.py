@@ -8,6 +8,7 @@ from typing import NamedTuple
 from llm.artifact.manifest import Manifest
 from llm.base import console
 from llm.errors import UserError
+from llm.pipeline.model import Model
 from llm.pipeline.simulation import Simulation
 from llm.quality.generation import Prompt, make_prompts
 from llm.quality.options import TOKENS, Options
@@ -17,7 +18,8 @@ from llm.quality.text import Window, read_windows, window_length
 class Opened(NamedTuple):
     path: Path
     manifest: Manifest
-    simulation: Simulation
+    model: Model
+    simulation: Simulation | None  # `None` if the file's weights are gone
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,10 @@ def shared_inputs(builds: Sequence[Opened], options: Options) -> Inputs:
     """They fit the shortest context. Each build makes its own, and all must get the same ids."""
     first = builds[0]
     context = min(max(build.manifest.recipe.context) for build in builds)
-    inputs = _inputs(first, context, options)
+    opening = all(build.manifest.recipe.opening for build in builds)
+    inputs = _inputs(first, context, opening, options)
     for build in builds[1:]:
-        own = _inputs(build, context, options)
+        own = _inputs(build, context, opening, options)
         if own.windows != inputs.windows:
             raise UserError(
                 f"{build.path} and {first.path} make different tokens of this text, so their "
@@ -48,14 +51,22 @@ def shared_inputs(builds: Sequence[Opened], options: Options) -> Inputs:
     if (count := sum(len(window.ids) for window in inputs.windows)) < (options.tokens or 0):
         console.warn(f"the text has only {count:,} tokens")
     only_in_text = options.system is not None and not (inputs.prompts or options.requests)
-    if only_in_text and inputs == _inputs(first, context, replace(options, system=None)):
+    if only_in_text and inputs == _inputs(first, context, opening, replace(options, system=None)):
         console.warn("--system changes nothing: no reply is generated, and no chat lacks one")
+    for path, _, model, _ in builds:
+        if not model.settings.opening and model.bos_id != model.prefix_id:
+            token = model.checkpoint.tokenizer().convert_ids_to_tokens(model.prefix_id)
+            console.warn(
+                f"{path} puts the token {token} before raw text, and its tokenizer does not. Here "
+                "the float model gets it too, so the figures leave out what that costs: export "
+                "again, without --no-raw-text"
+            )
     return inputs
 
 
-def _inputs(build: Opened, context: int, options: Options) -> Inputs:
-    model, system = build.simulation.quantized.model, options.system
-    model = model.with_settings(replace(model.settings, context=(context,)))
+def _inputs(build: Opened, context: int, opening: bool, options: Options) -> Inputs:
+    model, system = build.model, options.system
+    model = model.with_settings(replace(model.settings, context=(context,), opening=opening))
     length = window_length(model, options.window)
     tokens = options.tokens or TOKENS[options.backend]
     windows = read_windows(model, options.text, length, tokens, system)

@@ -16,7 +16,7 @@ from torch.nn import functional
 from llm.base import console
 from llm.model.graph import Graph, Node
 from llm.model.walk import Walk, run_block
-from llm.pipeline.simulation import Simulation
+from llm.pipeline.simulation import Simulation, Start
 from llm.pipeline.sweep import load
 from llm.quality.metrics import decibels
 from llm.quality.text import Window, share_out
@@ -49,10 +49,14 @@ class TensorError:
 
 
 def tensor_errors(simulation: Simulation, windows: Sequence[Window]) -> list[TensorError]:
-    """Of every tensor that is rounded, in the model's order."""
+    """Of every tensor that the steps after the first token round, in the model's order."""
     quantized, model = simulation.quantized, simulation.quantized.model
-    sequences = [torch.tensor(list(window.ids)) for window in share_out(windows, _TOKENS)]
-    ids, lengths = torch.cat(sequences), [len(sequence) for sequence in sequences]
+    whole = [window.sequence for window in share_out(windows, _TOKENS)]
+    starts = simulation.start(whole)
+    sequences = [own[start.tokens :] for own, start in zip(whole, starts, strict=True)]
+    ids, lengths = torch.tensor([i for own in sequences for i in own]), [*map(len, sequences)]
+    if not len(ids):
+        return []
     ideal, real = model.prepared.embed(ids), quantized.embed(ids)
 
     probe = _Probe(None, model.graphs.head, {})
@@ -61,7 +65,7 @@ def tensor_errors(simulation: Simulation, windows: Sequence[Window]) -> list[Ten
     probe.add_product(EMBEDDING, ideal, real, real)
     errors = probe.errors()
     for layer in console.progress(range(model.config.layers), "layers"):
-        found, ideal, real = _block(simulation, layer, lengths, ideal, real)
+        found, ideal, real = _block(simulation, layer, starts, lengths, ideal, real)
         errors += found
     return errors + _head(simulation, ideal, real)
 
@@ -71,7 +75,12 @@ def worst(errors: Sequence[TensorError], count: int) -> list[TensorError]:
 
 
 def _block(
-    simulation: Simulation, layer: int, lengths: list[int], ideal: Tensor, real: Tensor
+    simulation: Simulation,
+    layer: int,
+    starts: list[Start],
+    lengths: list[int],
+    ideal: Tensor,
+    real: Tensor,
 ) -> tuple[list[TensorError], Tensor, Tensor]:
     quantized, model = simulation.quantized, simulation.quantized.model
     graph, encodings = model.graphs.block(layer), simulation.encodings.blocks[layer]
@@ -88,8 +97,12 @@ def _block(
 
     run = functools.partial(run_block, graph, model.config)
     ideal_parts, real_parts = [], []
-    for ideal_x, real_x in zip(ideal.split(lengths), real.split(lengths), strict=True):
-        ideal_cache = real_cache = quantized.prefix_cache(layer)
+    for start, ideal_x, real_x in zip(
+        starts, ideal.split(lengths), real.split(lengths), strict=True
+    ):
+        if not len(ideal_x):
+            continue
+        ideal_cache = real_cache = start.cache[layer]
         for a, b in zip(ideal_x.split(_CHUNK), real_x.split(_CHUNK), strict=True):
             a, ideal_cache = run(exact, a, ideal_cache, probe.see_ideal)
             b, real_cache = run(rounded, b, real_cache, probe.see_real)

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from llm.errors import UserError
+from llm.model.graph import Graph
 from llm.model.positions import causal_mask, rope_rows
-from llm.model.walk import Walk, run_block
-from llm.pipeline.lower import cache_names, lower_step, step_inputs
+from llm.model.walk import Visit, Walk, Weights, block_inputs, empty_cache, run_block
+from llm.pipeline.lower import LoweredStep, cache_names, lower_opening, lower_step, step_inputs
 from llm.pipeline.simulation import Simulation
 from llm.pipeline.trial import Trial, run_trials
 from llm.qnn.socs import Soc
@@ -41,9 +42,11 @@ def check_lowering(simulation: Simulation, soc: Soc, ids: Sequence[int]) -> floa
     text = [ids[i % len(ids)] for i in range(_PAST + max(steps))]
     trials = []
     for i, layer in enumerate(extreme_layers(simulation)):
-        (x,) = simulation.hidden([text], layers=layer)
+        (x,) = simulation.hidden([[model.prefix_id, *text]], layers=layer)
         context = contexts[-1 - i % len(contexts)]
         trials += [_prepare(simulation, layer, x, tokens, context, soc) for tokens in steps]
+    if simulation.opening:
+        trials.append(_prepare_opening(simulation, ids[0], soc))
     run_trials(model.name, soc, [own.trial for own in trials])
     return min(_judge(own, name) for own in trials for name in own.simulated)
 
@@ -90,6 +93,36 @@ def _prepare(
     inputs = list(map(visit, graph.inputs, inputs))
 
     step = lower_step(simulation, [range(layer, layer + 1)], tokens, context, soc)
+    kind = {model.settings.verify: "verify", model.settings.prefill: "prefill", 1: "decode"}[tokens]
+    what = f"layer {layer} of the {kind} graph, at context {context},"
+    return _trial(what, step, layer, (graph, weights, visit), inputs)
+
+
+def _prepare_opening(simulation: Simulation, token: int, soc: Soc) -> _LayerTrial:
+    """Takes the layer in which the residual stream grows the most, which makes the sink."""
+    model, blocks = simulation.quantized.model, simulation.opening
+
+    def growth(layer: int) -> float:
+        encodings, graph = blocks[layer].encodings, model.graphs.block(layer, "alone")
+        return encodings[graph.outputs[0].name].scale / encodings["x"].scale
+
+    layer = max(range(len(blocks)), key=growth)
+    (start,) = simulation.start([[token]], layers=layer)
+    graph, _, visit = block = simulation.opening_block(layer)
+    inputs = block_inputs(model.config, start.hidden, empty_cache(model.config))
+    step = lower_opening(simulation, [range(layer, layer + 1)], soc)
+    what = f"layer {layer} of the opening graph"
+    return _trial(what, step, layer, block, list(map(visit, graph.inputs, inputs)))
+
+
+def _trial(
+    what: str,
+    step: LoweredStep,
+    layer: int,
+    block: tuple[Graph, Weights, Visit],
+    inputs: list[Tensor],
+) -> _LayerTrial:
+    graph, weights, visit = block
     caches, updates = zip(*cache_names(layer), strict=True)
     names = step.embedded.name, "rows:cos", "rows:sin", "mask", *caches
     segments = [replace(s, method=f"layer{layer}_{s.method}") for s in step.segments]
@@ -97,8 +130,6 @@ def _prepare(
         dict(zip((step.output, *updates), Walk(graph, weights, inputs, hook).run(), strict=True))
         for hook in (visit, None)
     )
-    kind = {model.settings.verify: "verify", model.settings.prefill: "prefill", 1: "decode"}[tokens]
-    what = f"layer {layer} of the {kind} graph, at context {context},"
     return _LayerTrial(
         what, Trial(segments, dict(zip(names, inputs, strict=True))), simulated, exact
     )

@@ -11,6 +11,7 @@ from llm.artifact.settings import Settings, parameters
 from llm.pipeline.simulation import Simulation
 from llm.pipeline.sweep import Parts
 from llm.qnn.socs import Soc
+from llm.quality.compare import window_states
 from llm.quality.metrics import Tally, row_terms
 from llm.quality.text import Window, share_out
 from llm.quant.encoding import Encoding
@@ -109,8 +110,8 @@ def _caused_by(
     runs = rounding(lambda _: False), rounding(chosen)
     if runs[0].encodings == runs[1].encodings:
         return 0
-    ids = [list(window.ids) for window in share_out(windows, _TOKENS)]
-    ideal, real = (simulation.logits(torch.cat(run.hidden(ids))) for run in runs)
+    some = share_out(windows, _TOKENS)
+    ideal, real = (simulation.logits(torch.cat(window_states(run, some))) for run in runs)
     tally = Tally()
     tally.add(row_terms(ideal, real, torch.full([len(real)], -1)))
     return tally.figures()["kl"]

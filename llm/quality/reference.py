@@ -26,22 +26,14 @@ class Reference:
         own = model.settings.block != "standard"
         self._layers = _OwnLayers(model) if own else _TransformersLayers(model)
 
-    def start(self) -> list[Any]:
-        """An empty cache, which gets the prefix with its first tokens."""
-        return []
-
     @torch.no_grad()
     def hidden(
         self, sequences: Sequence[Sequence[int]], caches: Sequence[list[Any]] | None = None
     ) -> list[Tensor]:
-        """The head's input for each sequence. It follows the prefix, or its cache, which grows."""
+        """The head's input for each token. A sequence follows its cache, a list that grows."""
         model = self._model
-        fed = [
-            list(ids) if caches and caches[i] else [model.prefix_id, *ids]
-            for i, ids in enumerate(sequences)
-        ]
-        ids = torch.tensor([token for sequence in fed for token in sequence])
-        streams = list(model.checkpoint.embed(ids).split([*map(len, fed)]))
+        ids = torch.tensor([token for sequence in sequences for token in sequence])
+        streams = list(model.checkpoint.embed(ids).split([*map(len, sequences)]))
         for layer in range(model.config.layers):
             weights = self._layers.weights(layer)
             for i, x in enumerate(streams):
@@ -54,7 +46,7 @@ class Reference:
                 "the float model gives NaN or infinity on this text",
                 "check that the checkpoint works in transformers",
             )
-        return [x[-len(ids) :] for x, ids in zip(streams, sequences, strict=True)]
+        return streams
 
     def logits(self, hidden: Tensor) -> Tensor:
         model, gain = self._model, self._model.checkpoint.final_norm()

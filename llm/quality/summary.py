@@ -53,7 +53,9 @@ def pair_rows(result: Result) -> list[list[str]]:
     for graph, pairs in result["graphs"].items():
         for pair, figures in pairs.items():
             name = " / ".join(BACKENDS[backend] for backend in pair.split("_"))
-            rows.append([f"{graph}: {name}" if len(pairs) > 1 else name, *cells(figures)[:4]])
+            rows.append(
+                [f"{graph}: {name}" if result["backend"] != "sim" else name, *cells(figures)[:4]]
+            )
     return rows
 
 

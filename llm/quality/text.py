@@ -1,9 +1,9 @@
-"""The text to evaluate on, as windows of ids that each follow the prefix."""
+"""The text to evaluate on, as windows of ids that each are a sequence of their own."""
 
 import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -23,11 +23,16 @@ _OVERLAP = 2048  # characters; a cut changes no token that is further away than 
 @dataclass(frozen=True)
 class Window:
     file: str
-    ids: Sequence[int]
+    ids: Sequence[int]  # the positions that are compared
+    start: tuple[int, ...]  # what comes before them: the prefix, a BOS or nothing
+
+    @property
+    def sequence(self) -> list[int]:
+        return [*self.start, *self.ids]
 
 
 def window_length(model: Model, wanted: int | None = None) -> int:
-    longest = max(model.settings.context) - 1  # the prefix takes a position
+    longest = max(model.settings.context) - 1  # the prefix or a BOS takes a position
     if wanted and wanted > longest:
         raise UserError(
             f"a window of {wanted} tokens and the prefix do not fit a context of {longest + 1}",
@@ -69,7 +74,7 @@ def _first(windows: Iterable[Window], tokens: int | None) -> Iterator[Window]:
     for window in windows:
         if tokens is not None and tokens <= len(window.ids):
             if tokens:
-                yield Window(window.file, window.ids[:tokens])
+                yield replace(window, ids=window.ids[:tokens])
             return
         yield window
         tokens = tokens and tokens - len(window.ids)
@@ -82,15 +87,16 @@ def _windows(
     documents: Iterable[Iterable[int]]
     if path.suffix.lower() in RECORD_SUFFIXES:
         records = (_with_system(record, system) for record in read_documents([path]))
-        documents = (rendering.encode(record, tokenizer, prefix) for record in records)
+        documents = (rendering.whole_ids(record, tokenizer) for record in records)
     else:
         documents = [encode_stream(read_text(path), tokenizer)]
     for document in map(iter, documents):
-        while True:
-            rest = itertools.dropwhile(lambda token: token == prefix, document)  # never twice
-            if not (ids := array("i", itertools.islice(rest, length))):
-                break
-            yield Window(name, ids)
+        for first in document:  # of each window
+            start = (prefix,) if first == prefix else model.text_start
+            tokens = itertools.chain([first], document)
+            rest = itertools.dropwhile(start.__contains__, tokens)  # never twice
+            if ids := array("i", itertools.islice(rest, length)):
+                yield Window(name, ids, start)
 
 
 def _with_system(document: Document, system: str | None) -> Document:

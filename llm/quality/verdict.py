@@ -43,10 +43,14 @@ def judge(
     graphs: Mapping[str, Mapping[str, Figures]],
     generation: Sequence[Mapping[str, Any]],
 ) -> dict[str, Any]:
-    kl, limit = graphs["prefill"]["float_sim"]["kl"], max_kl(settings)
-    faults = [] if kl <= limit else ["quantization"]
+    if "float_sim" in graphs["prefill"]:
+        pair, whose, fault = "float_sim", "the simulation's", "quantization"
+    else:
+        pair, whose, fault = "float_htp", "HTP's", "quantization or lowering"
+    kl, limit = graphs["prefill"][pair]["kl"], max_kl(settings)
+    faults = [] if kl <= limit else [fault]
     findings = [
-        f"the simulation's KL from float is {kl:.3g}, {'above' if faults else 'within'} "
+        f"{whose} KL from float is {kl:.3g}, {'above' if faults else 'within'} "
         f"the limit of {limit:g} for this {settings.scheme} build"
     ]
     for graph, pairs in graphs.items():

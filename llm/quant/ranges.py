@@ -102,13 +102,16 @@ class Observer:
             self._counts[root] += x.numel()
         return x
 
-    def encodings(self) -> Encodings:
-        """For every float tensor but the mask, which all layers share."""
+    def encodings(self, given: Encodings | None = None) -> Encodings:
+        """For every float tensor but the mask, which all layers share. Those named in `given` get
+        that encoding, as do their groups."""
         roots = {self._root(node) for node in self._parent}
-        chosen = {root: self._fixed.get(root) or self._choose(root) for root in roots}
+        named = {self._root(self._by_name[name]): e for name, e in (given or {}).items()}
+        fixed = self._fixed | named
+        chosen = {root: fixed.get(root) or self._choose(root) for root in roots}
         for node in self._graph.of("matmul"):  # this saves V68 and V69 a conversion after each
             tensors = [self._root(n) for n in (*node.sources(), node) if n in self._parent]
-            if len(tensors) == 3 and tensors[2] not in self._fixed:
+            if len(tensors) == 3 and tensors[2] not in fixed:
                 chosen[tensors[2]] = with_exact_factor(*(chosen[root] for root in tensors))
         return {node.name: chosen[self._root(node)] for node in self._parent}
 
@@ -162,7 +165,7 @@ def mask_encoding(layers: Iterable[tuple[Graph, Encodings]]) -> Encoding:
     ranges = [
         masked(own[n.args[0].name]) for graph, own in layers for n in graph.of("masked_softmax")
     ]
-    return Encoding.covering(-max(e.high - e.low for e in ranges), 0, 16)
+    return Encoding.covering(-max((e.high - e.low for e in ranges), default=0), 0, 16)
 
 
 def _roomy(lows: Tensor, highs: Tensor, symmetric: bool) -> Encoding:

@@ -89,7 +89,7 @@ def _printable_changes() -> list[int]:
 
 
 def prefix_id(tokenizer: Any) -> int:
-    """The token that starts every sequence: the template's first, else BOS, else end-of-text."""
+    """The token that is computed at export: the template's first, else BOS, else end-of-text."""
     candidates = (
         _first_template_id(tokenizer),
         tokenizer.bos_token_id,
@@ -103,6 +103,12 @@ def prefix_id(tokenizer: Any) -> int:
         "the tokenizer has no chat template, BOS or end-of-text token to start a sequence with",
         "set bos_token or eos_token in tokenizer_config.json",
     )
+
+
+def bos_id(tokenizer: Any) -> int | None:
+    """The token that the tokenizer puts before a text. Many name a BOS, and never add it."""
+    first, own = (tokenizer.encode("a", add_special_tokens=add)[:1] for add in (True, False))
+    return int(first[0]) if first != own else None
 
 
 def _first_template_id(tokenizer: Any) -> int | None:

@@ -62,14 +62,14 @@ typedef int (*qnn_llama_logits_callback)(void* user, const float* logits, size_t
 typedef struct {
   const char* text; /* the user's next message or, in a raw session, more text */
   size_t text_size;
-  const int32_t* ids; /* in place of `text`: the whole sequence, with or without the prefix */
+  const int32_t* ids; /* in place of `text`: the whole sequence */
   size_t id_count;
   int32_t max_tokens; /* negative: until the model stops or the context is full */
   qnn_llama_sampling sampling;
   const char* const* stop_strings; /* the reply ends before the first of these */
   size_t stop_string_count;
   qnn_llama_text_callback on_text;     /* each piece of the reply: whole characters, unterminated */
-  qnn_llama_logits_callback on_logits; /* the logits after each prompt token but the prefix */
+  qnn_llama_logits_callback on_logits; /* the logits after each prompt token but a prefix */
   void* user;
   int64_t no_turn; /* leave the conversation and its cache as they were, as to get only logits */
 } qnn_llama_request;
@@ -86,7 +86,7 @@ typedef enum {
 typedef struct {
   const char* text; /* followed by a NUL */
   size_t text_size;
-  const int32_t* prompt_ids; /* all that the model has seen, prefix included */
+  const int32_t* prompt_ids; /* all that the model has seen */
   size_t prompt_count;
   const int32_t* output_ids; /* with the stop id, if one came */
   size_t output_count;
@@ -104,7 +104,9 @@ typedef struct {
   int32_t logit_count; /* in each row that on_logits gets */
   int32_t chat;        /* whether text is put in a chat format */
   int32_t emulated;    /* whether the graphs run on the emulator */
-  const char* notes;   /* a line for each slower fallback or idle option; lasts until it closes */
+  /* A line for each slower fallback or idle option, and one more once raw text has been given a
+   * token that its tokenizer may not add. It lasts until the session closes. */
+  const char* notes;
 } qnn_llama_info;
 
 typedef struct qnn_llama_session qnn_llama_session;

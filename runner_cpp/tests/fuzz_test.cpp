@@ -101,6 +101,7 @@ void generate(Generator& generator, const Ids& prompt) {
 TEST(fuzz_the_manifest) {
   for (const bool rescored : {false, true}) {
     Spec spec = kSpec;
+    spec.opening = rescored;
     spec.rescored = rescored;
     const Toy toy(spec);
     const Model& model = toy.session.model();
@@ -108,7 +109,7 @@ TEST(fuzz_the_manifest) {
       const Manifest manifest = Manifest::parse(json, model.container.body);
       Generator generator(manifest, *model.tokenizer, *toy.program, {});
       Ids prompt = sequence(12);
-      prompt[0] = manifest.prefix_id;
+      prompt[0] = manifest.opening ? prompt.back() : manifest.prefix_id;
       generate(generator, prompt);
     });
   }

@@ -59,6 +59,47 @@ TEST(a_reused_cache_equals_a_fresh_one) {
   }
 }
 
+TEST(with_an_opening_step_any_token_may_come_first) {
+  std::mt19937 random(0);
+  for (Spec spec : {kSameSlots, kTightSlots, kThreeContexts}) {
+    spec.opening = true;
+    Toy toy(spec);
+    Ids ids;
+    for (int turn = 0; turn < 300; ++turn) {
+      ids.resize(random() % 2 ? 0 : random() % (std::min<size_t>(ids.size(), 40) + 1));
+      for (int more = 1 + random() % 4; more > 0; --more) {
+        ids.push_back(random() % 3 ? 'a' + random() % 2 : kPrefix);
+      }
+      const Ids output = toy.generate(ids, random() % 12);
+      CHECK(toy.prompt() == ids && output == reference(ids, output.size()));
+      ids.insert(ids.end(), output.begin(), output.end());
+    }
+  }
+}
+
+TEST(the_opening_step_runs_only_for_a_first_token_and_its_repeats) {
+  Spec spec;
+  spec.opening = true;
+  const auto runs = [&](const Ids& prompt, int max_tokens) {
+    Toy toy(spec);
+    toy.generate(prompt, max_tokens);
+    return toy.program->runs("opening");
+  };
+  CHECK(runs({kPrefix, 'a', 'a'}, 3) == 0);
+  CHECK(runs({'z', 'a', 'z'}, 3) == 1);
+  CHECK(runs({'z', 'z', 'z', 'a'}, 3) == 3);
+  CHECK(runs({kPrefix, kPrefix, 'a'}, 3) == 1);
+  int repeated = 0;  // by the reply
+  for (int32_t id = 'a'; id <= 'g'; ++id) {
+    for (Ids prompt = {id}; prompt.size() < 20; prompt.push_back(id)) {
+      const bool repeats = reference(prompt, 1)[0] == id;
+      CHECK(runs(prompt, 2) == int(prompt.size()) + repeats);
+      repeated += repeats;
+    }
+  }
+  CHECK(repeated > 0);
+}
+
 TEST(one_step_size_serves_prompt_and_reply) {
   for (const int size : {1, 4, 24}) {
     Toy toy(kTightSlots, with(&qnn_llama_options::step_tokens, size));

@@ -40,6 +40,35 @@ TEST(a_chat_keeps_its_cache_and_equals_a_fresh_prefill) {
   CHECK(toy.reply.cached_tokens >= before && toy.output() == reference(toy.prompt(), 6));
 }
 
+TEST(raw_text_keeps_its_own_first_token_through_a_save) {
+  Spec spec;
+  spec.opening = true;
+  Toy toy(spec), restored(spec);
+  const std::string path = test::write_file("raw.chat", "");
+  toy.say("", 0);  // the prefix stands in for an empty prompt, and does not stay
+  toy.session.save(path);
+  toy.session.restore(path);
+  toy.say("xy", 0);
+  CHECK(toy.prompt() == Ids{'x', 'y'});
+  toy.session.save(path);
+  restored.session.restore(path);
+  restored.say("z", 4);
+  CHECK(restored.reply.cached_tokens == 2 && restored.output() == reference({'x', 'y', 'z'}, 4));
+  CHECK(std::string(toy.session.notes()).empty());
+}
+
+TEST(another_client_finds_not_even_the_first_token_in_the_cache) {
+  Spec spec;
+  spec.opening = true;
+  Toy toy(spec);
+  const auto cached = [&](const char* user) {
+    const std::string request = cat(R"({"prompt":"xyz","max_tokens":0,"user":")", user, "\"}");
+    const Json reply = Json::parse(toy.session.complete(request, {}));
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"].integer(0);
+  };
+  CHECK(cached("one") == 0 && cached("one") == 3 && cached("other") == 0);
+}
+
 TEST(raw_text_goes_on_from_the_last_reply) {
   Toy toy;
   const std::string first = toy.say("x", 3);

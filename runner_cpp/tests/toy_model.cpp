@@ -21,6 +21,9 @@ constexpr uint16_t kVisible = 9, kHidden = 3;
 constexpr int kKeys = 3, kValueHeads = 2, kValueWidth = 4, kKeyFill = 0x8000, kValueFill = 0x80;
 constexpr int kValues = kValueHeads * kValueWidth;
 
+constexpr char kOpening[] = R"({"tokens":1,"context":1024,"slots":0,"output":"hidden","segments":[
+    {"method":"opening","inputs":["ids","rows:positions"],"outputs":["k_new","v_new","hidden"]}]})";
+
 struct Hidden {
   uint64_t hash, id;
 };
@@ -106,6 +109,16 @@ bool run_step(StepShape shape, char* const* in, char* const* out) {
   return clean;
 }
 
+// It sees no cache, so it takes the token for a repeat of all those before it.
+void run_opening(char* const* in, char* const* out) {
+  const int id = load<int32_t>(in[0]), position = load<uint16_t>(in[1]);
+  const Cache added{reinterpret_cast<uint16_t*>(out[0]), reinterpret_cast<uint8_t*>(out[1]), 1};
+  added.write(0, id, position);
+  uint64_t hash = 0;
+  for (int before = 0; before <= position; ++before) hash = absorb(hash, id, before);
+  *reinterpret_cast<Hidden*>(out[2]) = {hash, uint64_t(id)};
+}
+
 struct Function final : Method {
   void run(char* const* inputs, char* const* outputs) override { body(inputs, outputs); }
   std::function<void(char* const*, char* const*)> body;
@@ -174,8 +187,9 @@ std::string Spec::manifest() const {
         {"name":"v","update":"v_new","outer":2,"inner":4,"bytes":1,"fill":128}],
       "mask":{"visible":9,"hidden":3},
       "logits":{"size":272,"scale":0.001,"zero_point":30000,"count":)",
-             kCount, R"(},"rescoring":)", rescored ? kRescoring : "null", R"(,"steps":)",
-             list(step_list).text(), R"(,"heads":)", list(head_list).text(), "}}");
+             kCount, R"(},"rescoring":)", rescored ? kRescoring : "null", R"(,"opening":)",
+             opening ? kOpening : "null", R"(,"steps":)", list(step_list).text(), R"(,"heads":)",
+             list(head_list).text(), "}}");
 }
 
 std::string Spec::file() const {
@@ -210,6 +224,7 @@ ToyProgram::ToyProgram(const Spec& spec) {
         {2 * kKeys * n, kValues * n, sizeof(Hidden) * n},
         [this, step](auto in, auto out) { saw_stale_slot |= !run_step(step, in, out); });
   }
+  add("opening", {4, 2}, {2 * kKeys, kValues, sizeof(Hidden)}, run_opening);
   for (const size_t n : spec.heads) {
     std::vector<size_t> outputs = {2 * kLogits * n};
     if (spec.rescored) outputs.push_back(2 * kLetters * n);

@@ -53,9 +53,11 @@ Methods used_methods(const Model& model) {
     if (!all.count(name)) throw_damaged(model.path, cat("cannot load ", name, ": no such method"));
     used[name] = all[name];
   };
-  for (const Step& step : model.manifest.steps) {
+  const auto use_step = [&](const Step& step) {
     for (const Segment& segment : step.segments) use(segment.method);
-  }
+  };
+  for (const Step& step : model.manifest.steps) use_step(step);
+  if (model.manifest.opening) use_step(*model.manifest.opening);
   for (const Head& head : model.manifest.heads) use(head.method);
   return used;
 }

@@ -11,8 +11,8 @@ thread_local const Simulation* current = nullptr;
 
 class SimulatedMethod final : public Method {
  public:
-  SimulatedMethod(const Simulation& simulation, bool head, int tokens)
-      : callback_(simulation.run), head_(head), tokens_(tokens) {}
+  SimulatedMethod(const Simulation& simulation, SimulatedCall::Kind kind, int tokens)
+      : callback_(simulation.run), kind_(kind), tokens_(tokens) {}
 
   void run(char* const* inputs, char* const* outputs) override {
     run_rows(tokens_, inputs, outputs);
@@ -24,7 +24,7 @@ class SimulatedMethod final : public Method {
     std::vector<size_t> bytes = input_bytes;
     bytes.insert(bytes.end(), output_bytes.begin(), output_bytes.end());
     const char* unfinished = "the simulation was interrupted";
-    SimulatedCall call{head_,          tokens_,      rows,      bytes.size(),
+    SimulatedCall call{kind_,          tokens_,      rows,      bytes.size(),
                        buffers.data(), bytes.data(), unfinished};
     callback_(&call);
     if (call.error) throw Error(Code::kBackend, call.error);
@@ -32,7 +32,7 @@ class SimulatedMethod final : public Method {
 
  private:
   void (*const callback_)(SimulatedCall*);
-  const bool head_;
+  const SimulatedCall::Kind kind_;
   const int tokens_;
 };
 
@@ -40,6 +40,9 @@ class SimulatedProgram final : public Program {
  public:
   SimulatedProgram(Manifest& manifest, const Simulation& simulation) {
     for (Step& step : manifest.steps) step.segments = {add_step(step, manifest, simulation)};
+    if (auto& opening = manifest.opening) {
+      opening->segments = {add_step(*opening, manifest, simulation)};
+    }
     for (const Head& head : manifest.heads) add_head(head, manifest, simulation);
   }
 
@@ -48,14 +51,22 @@ class SimulatedProgram final : public Program {
 
  private:
   Segment add_step(const Step& step, const Manifest& manifest, const Simulation& simulation) {
-    SimulatedMethod method(simulation, /*head=*/false, step.tokens);
+    const bool opens = step.slots == 0;
+    SimulatedMethod method(simulation, opens ? SimulatedCall::kOpening : SimulatedCall::kStep,
+                           step.tokens);
     const size_t tokens = step.tokens, column = tokens * sizeof(uint16_t);
     const size_t rope = column * simulation.head_dim;
-    Segment whole{cat("simulated_", methods_.size()), {"ids", "rows:cos", "rows:sin", "mask"}, {}};
-    method.input_bytes = {tokens * sizeof(int32_t), rope, rope, column * (step.slots + tokens)};
+    Segment whole{cat("simulated_", methods_.size()), {"ids", "rows:cos", "rows:sin"}, {}};
+    method.input_bytes = {tokens * sizeof(int32_t), rope, rope};
+    if (!opens) {
+      whole.inputs.push_back("mask");
+      method.input_bytes.push_back(column * (step.slots + tokens));
+      for (const CacheEntry& entry : manifest.cache) {
+        whole.inputs.push_back(entry.name);
+        method.input_bytes.push_back(entry.slot_bytes() * step.slots);
+      }
+    }
     for (const CacheEntry& entry : manifest.cache) {
-      whole.inputs.push_back(entry.name);
-      method.input_bytes.push_back(entry.slot_bytes() * step.slots);
       whole.outputs.push_back(entry.update);
       method.output_bytes.push_back(entry.slot_bytes() * tokens);
     }
@@ -66,7 +77,7 @@ class SimulatedProgram final : public Program {
   }
 
   void add_head(const Head& head, const Manifest& manifest, const Simulation& simulation) {
-    SimulatedMethod method(simulation, /*head=*/true, head.tokens);
+    SimulatedMethod method(simulation, SimulatedCall::kHead, head.tokens);
     const size_t column = head.tokens * sizeof(uint16_t);
     method.input_bytes = {column * simulation.hidden};
     method.output_bytes = {column * manifest.logits.size};

@@ -12,9 +12,12 @@
 namespace qnn_llama {
 
 // A step's buffers are ids, cos, sin, the mask and the cache's entries; then their updates and the
-// step's output. A head's are its input, the logits, and the query if it is rescored.
+// step's output. The opening step's lack the mask and the cache's entries. A head's are its input,
+// the logits, and the query if it is rescored.
 struct SimulatedCall {
-  int32_t head;    // or else a step
+  enum Kind : int32_t { kStep, kOpening, kHead };
+
+  Kind kind;
   int32_t tokens;  // that the buffers hold
   int32_t rows;    // of them that are in use
   size_t count;    // of buffers

@@ -64,8 +64,7 @@ class Command {
           stderr, "loaded in %.2f s%s\n", load_ms_ / 1000,
           info_.emulated ? " on the HTP emulator, whose speed says nothing of a device" : "");
     }
-    std::istringstream notes(info_.notes);
-    for (std::string note; std::getline(notes, note);) tell("note", note);
+    tell_new_notes();
   }
 
   void run() {
@@ -88,6 +87,13 @@ class Command {
   }
 
  private:
+  void tell_new_notes() {
+    check(qnn_llama_get_info(session_.get(), &info_));
+    const std::string all = info_.notes;
+    std::istringstream notes(all.substr(std::exchange(notes_told_, all.size())));
+    for (std::string note; std::getline(notes, note);) tell("note", note);
+  }
+
   void read_turns() {
     const bool terminal = isatty(STDIN_FILENO);
     if (terminal) std::cerr << "Type a message; Ctrl-D ends.\n";
@@ -114,6 +120,7 @@ class Command {
     const Running guard(session_.get());
     qnn_llama_reply reply;
     check(qnn_llama_generate(session_.get(), &request, &reply));
+    tell_new_notes();
     if (flags_.options.tokenize_only) {
       return print_prompt_ids(Json::array(reply.prompt_ids, reply.prompt_ids + reply.prompt_count));
     }
@@ -162,6 +169,7 @@ class Command {
                          runs && (request.stream || !flags_.json) ? on_chunk : nullptr, this,
                          &json));
     end_reasoning();
+    tell_new_notes();
     const Json completion = Json::parse(json);
     if (!runs) return print_prompt_ids(completion["runner"]["prompt_ids"]);
     const std::string calls = call_lines(completion), text = text_of(completion, "content") + calls;
@@ -255,6 +263,7 @@ class Command {
                                                                             qnn_llama_close};
   qnn_llama_info info_;
   double load_ms_;
+  size_t notes_told_ = 0;  // bytes of the session's notes, which only grow
   int turns_ = 0;
   int choice_ = 0;  // of the latest chunk
   bool in_reasoning_ = false;

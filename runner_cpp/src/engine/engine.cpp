@@ -33,7 +33,7 @@ Engine::Engine(const Manifest& manifest, Program& program)
       rescored_(manifest.heads.back().tokens) {
   if (manifest.rescoring) rescorer_.emplace(manifest);
   ids_.reserve(capacity_);
-  restore({manifest.prefix_id}, manifest.section("prefix_cache").data());
+  load_prefix();
 }
 
 // `place` gives a token's parent row, and its distance from the end of the cache.
@@ -41,13 +41,15 @@ template <typename Place>
 void Engine::run(const Step& shape, const int32_t* ids, int count, Place place) {
   step_ = &shape;
   const BoundStep& step = bound();
-  cache_.set_slots(shape.slots);
+  if (step.mask) cache_.set_slots(shape.slots);
   for (int row = 0; row < shape.tokens; ++row) {
     const int token = std::min(row, count - 1);  // unused rows repeat the last token
     const auto [parent, depth] = place(token);
     step.ids[row] = ids[token];
-    write_mask_row(step.mask, step.mask_bytes, shape, past(), manifest_.mask, row,
-                   row == token ? parent : row - 1);
+    if (step.mask) {
+      write_mask_row(step.mask, step.mask_bytes, shape, past(), manifest_.mask, row,
+                     row == token ? parent : row - 1);
+    }
     for (const PositionRows& rows : step.rows) {
       std::memcpy(rows.buffer + row * rows.row_bytes,
                   rows.table.data() + (past() + depth) * rows.row_bytes, rows.row_bytes);
@@ -113,6 +115,11 @@ uint16_t* Engine::prefix_logits() {
 void Engine::truncate(int size) {
   ids_.resize(size);
   cache_.truncate(size);
+}
+
+void Engine::load_prefix() {
+  ids_.assign(1, manifest_.prefix_id);
+  cache_.unpack(manifest_.section("prefix_cache").data(), 1);
 }
 
 void Engine::restore(const std::vector<int32_t>& ids, const char* packed) {

@@ -46,13 +46,15 @@ class Engine {
   // The logits after the prefix alone.
   uint16_t* prefix_logits();
 
-  // Keeps the first `size` tokens, at least the prefix.
+  // Keeps the first `size` tokens.
   void truncate(int size);
+  // Replaces the cache by that of the prefix alone, which the file stores.
+  void load_prefix();
   // Replaces the cache by a packed one of these tokens.
   void restore(const std::vector<int32_t>& ids, const char* packed);
 
  private:
-  const BoundStep& bound() const { return workspace_.steps[step_ - manifest_.steps.data()]; }
+  const BoundStep& bound() const { return workspace_.steps.at(step_); }
   template <typename Place>
   void run(const Step& step, const int32_t* ids, int count, Place place);
   uint16_t* head_output(int index, int row) const;

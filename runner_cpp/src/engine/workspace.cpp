@@ -47,11 +47,13 @@ void check(const Step& step, const Sizes& sizes, const Manifest& manifest, size_
   };
   const size_t mask = size_t(step.tokens) * (step.slots + step.tokens);
   require(has("ids", sizeof(int32_t), step.tokens), "ids");
-  require(has("mask", 1, mask) || has("mask", 2, mask), "mask");
+  const bool opens = step.slots == 0;
+  require(opens ? !sizes.count("mask") : has("mask", 1, mask) || has("mask", 2, mask), "mask");
   require(has(step.output, hidden_bytes, step.tokens) && !starts_with(step.output, kSection),
           step.output);
   for (const CacheEntry& entry : manifest.cache) {
-    require(has(entry.name, entry.slot_bytes(), step.slots), entry.name);
+    require(opens ? !sizes.count(entry.name) : has(entry.name, entry.slot_bytes(), step.slots),
+            entry.name);
     require(has(entry.update, entry.slot_bytes(), step.tokens), entry.update);
     require(entry.name != entry.update, entry.name);
     require(!starts_with(entry.name, kSection) && !starts_with(entry.update, kSection), entry.name);
@@ -77,17 +79,18 @@ Workspace::Workspace(const Manifest& manifest, Program& program, int cache_slots
     need(kHeadOutput, outputs[0]);
     if (manifest.rescoring) need(kHeadQuery, outputs[1]);
   }
-  std::vector<Sizes> sizes;
-  for (const Step& step : manifest.steps) {
-    check(step, sizes.emplace_back(measure(step, program)), manifest, hidden_bytes);
-    for (const auto& [name, bytes] : sizes.back()) need(name, bytes);
-  }
+  std::vector<std::pair<const Step*, Sizes>> measured;
+  const auto add = [&](const Step& step) {
+    const Sizes& sizes = measured.emplace_back(&step, measure(step, program)).second;
+    check(step, sizes, manifest, hidden_bytes);
+    for (const auto& [name, bytes] : sizes) need(name, bytes);
+  };
+  for (const Step& step : manifest.steps) add(step);
+  if (manifest.opening) add(*manifest.opening);
   for (const CacheEntry& entry : manifest.cache) need(entry.name, entry.slot_bytes() * cache_slots);
 
   allocate(largest, program.allocator());
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    steps.push_back(bind(manifest.steps[i], sizes[i], manifest, program));
-  }
+  for (const auto& [step, sizes] : measured) steps[step] = bind(*step, sizes, manifest, program);
   for (const Head& head : manifest.heads) {
     heads.push_back({&program.method(head.method), {buffer(kHeadInput)}, {buffer(kHeadOutput)}});
     if (manifest.rescoring) heads.back().outputs.push_back(buffer(kHeadQuery));
@@ -111,8 +114,10 @@ BoundStep Workspace::bind(const Step& step, const Sizes& sizes, const Manifest& 
                           Program& program) {
   BoundStep bound;
   bound.ids = reinterpret_cast<int32_t*>(buffer("ids"));
-  bound.mask = buffer("mask");
-  bound.mask_bytes = sizes.at("mask") / step.tokens / (step.slots + step.tokens);
+  if (step.slots > 0) {
+    bound.mask = buffer("mask");
+    bound.mask_bytes = sizes.at("mask") / step.tokens / (step.slots + step.tokens);
+  }
   bound.output = buffer(step.output);
   for (const auto& [name, bytes] : sizes) {
     if (!starts_with(name, kRows)) continue;

@@ -31,8 +31,8 @@ struct PositionRows {
 
 struct BoundStep {
   int32_t* ids;
-  char* mask;
-  size_t mask_bytes;  // of one element
+  char* mask = nullptr;   // the opening step has none
+  size_t mask_bytes = 0;  // of one element
   std::vector<PositionRows> rows;
   std::vector<BoundMethod> calls;
   const char* output;
@@ -45,9 +45,9 @@ class Workspace {
 
   char* buffer(const std::string& name) const { return block_.get() + offsets_.at(name); }
 
-  std::vector<BoundStep> steps;    // as in the manifest
-  std::vector<BoundMethod> heads;  // as in the manifest; all share their buffers
-  size_t hidden_bytes;             // of a row of a step's output
+  std::map<const Step*, BoundStep> steps;  // for each of the manifest's, and its opening step
+  std::vector<BoundMethod> heads;          // as in the manifest; all share their buffers
+  size_t hidden_bytes;                     // of a row of a step's output
   std::string notes;  // lines for the user on what makes the session slower than it should be
 
  private:

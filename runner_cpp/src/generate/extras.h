@@ -38,7 +38,7 @@ struct Extras {
   // Called with the logprobs of each token of the prompt but the first `scored`, and no text.
   // Needs top_logprobs.
   std::function<void(const DrawnToken&)> on_prompt_token;
-  size_t scored = 1;  // at least the prefix
+  size_t scored = 1;  // at least the first, which nothing predicts
 };
 
 }  // namespace qnn_llama

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <functional>
 
 #include "base/error.h"
 #include "schema/constraint.h"
@@ -94,23 +95,34 @@ int Generator::prefill(bool needs_logits) {
   int common = static_cast<int>(
       std::mismatch(ids_.begin(), ids_.end(), cached.begin(), cached.end()).first - ids_.begin());
   if (needs_logits) common = std::min(common, size - 1);  // logits come only from a step
-  if (request_.on_logits) common = 1;
+  if (request_.on_logits) common = 0;
   const int scored = static_cast<int>(extras_->scored);
   const bool scoring = extras_->on_prompt_token && scored < size;
   if (scoring) common = std::min(common, scored - 1);
-  if (scoring && scored == 1) score(engine_.prefix_logits(), 1);
-  engine_.truncate(std::clamp(common, 1, planner_.max_past()));
+  engine_.truncate(std::min(common, planner_.max_past()));
+  if (engine_.past() == 0 && ids_[0] == manifest_.prefix_id) {
+    engine_.load_prefix();
+    if (scoring && scored == 1) score(engine_.prefix_logits(), 1);
+  }
   reply_.cached_tokens = engine_.past();
 
   Chunk chunk;
   while (engine_.past() < size && !cancelled()) {
-    chunk = planner_.next(engine_.past(), size - engine_.past());
+    chunk = next_token_opens() ? Chunk{&*manifest_.opening, 1}
+                               : planner_.next(engine_.past(), size - engine_.past());
     engine_.run(chunk, &ids_[engine_.past()]);
     engine_.keep(chunk.count);
     if (request_.on_logits) report_logits(chunk.count);
     if (scoring) score_step(chunk.count);
   }
   return chunk.count - 1;
+}
+
+// The first token is an attention sink, too large for the ranges of the other steps. So is each
+// repeat of it right after it: attending to copies of itself gives what attending to itself does.
+bool Generator::next_token_opens() const {
+  const auto end = ids_.begin() + engine_.past() + 1;
+  return manifest_.opening && std::adjacent_find(ids_.begin(), end, std::not_equal_to()) == end;
 }
 
 void Generator::report_logits(int count) {
@@ -167,6 +179,7 @@ Generator::Stop Generator::decode_step() {
 
 // Grows the tree, if the guesses that are expected to hold repay a larger step and head.
 const Step& Generator::plan_decode(Tree& tree) {
+  if (next_token_opens()) return *manifest_.opening;
   const Step& plain = *planner_.next(engine_.past(), 1).step;
   const Step* verify = guesser_ ? planner_.verify(plain, engine_.past()) : nullptr;
   if (!verify) return plain;

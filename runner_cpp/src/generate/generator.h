@@ -32,9 +32,10 @@ class Generator {
     if (guesser_) guesser_->forget();
   }
 
-  // `prompt` starts with the prefix, and takes the place of the request's text and ids. What it has
-  // in common with the cache is not fed again. `continuation` says that the reply goes on the
-  // prompt's text. The reply lasts until the next call; `cancelled` is read between steps.
+  // `prompt` takes the place of the request's text and ids. It is not empty, and starts with the
+  // prefix unless the file has an opening step. What it has in common with the cache is not fed
+  // again. `continuation` says that the reply goes on the prompt's text. The reply lasts until the
+  // next call; `cancelled` is read between steps.
   qnn_llama_reply generate(const std::vector<int32_t>& prompt, const qnn_llama_request& request,
                            bool continuation, const std::atomic<bool>& cancelled,
                            const Extras& extras = {});
@@ -44,6 +45,7 @@ class Generator {
 
   void check(const std::vector<int32_t>& prompt) const;
   int prefill(bool needs_logits);
+  bool next_token_opens() const;
   void report_logits(int count);
   void score_step(int count);
   void score(const uint16_t* logits, int position);

@@ -7,7 +7,7 @@
 namespace qnn_llama {
 namespace {
 
-constexpr uint32_t kFormatVersion = 2;
+constexpr uint32_t kFormatVersion = 3;
 constexpr std::string_view kMagic = "QNNLLM\r\n";
 constexpr size_t kFooterSize = 32, kVersionAt = 8, kChecksumAt = 16, kMagicAt = 24;
 constexpr char kExportIt[] = "make a file for this runner with `python -m llm.export MODEL`";

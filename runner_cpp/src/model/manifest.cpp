@@ -53,10 +53,25 @@ Segment parse_segment(const Json& json) {
   return {name(json["method"]), list(json["inputs"], name), list(json["outputs"], name)};
 }
 
-Step parse_step(const Json& json) {
+Step parse_any_step(const Json& json) {
   return {whole(json["tokens"], 1, kMaxDimension), whole(json["context"], 2, kMaxContext),
-          whole(json["slots"], 1, kMaxContext),    name(json["output"]),
+          whole(json["slots"], 0, kMaxContext),    name(json["output"]),
           list(json["segments"], parse_segment),   real(json, "est_cycles", 0)};
+}
+
+Step parse_step(const Json& json) {
+  Step step = parse_any_step(json);
+  require(step.slots > 0, "a step has no slots");
+  return step;
+}
+
+Step parse_opening(const Json& json, const std::vector<Step>& steps) {
+  const Step opening = parse_any_step(json);
+  const auto shorter = [&](const Step& step) { return step.context <= opening.context; };
+  require(
+      opening.tokens == 1 && opening.slots == 0 && std::all_of(steps.begin(), steps.end(), shorter),
+      "the opening step has the wrong shape");
+  return opening;
 }
 
 Head parse_head(const Json& json) {
@@ -120,6 +135,7 @@ void parse_program(const Json& json, Manifest& out) {
   std::stable_sort(out.steps.begin(), out.steps.end(), [](const Step& a, const Step& b) {
     return std::tie(a.tokens, a.context) < std::tie(b.tokens, b.context);
   });
+  if (const Json* found = json.find("opening")) out.opening = parse_opening(*found, out.steps);
   out.heads = list(json["heads"], parse_head);
   std::stable_sort(out.heads.begin(), out.heads.end(),
                    [](const Head& a, const Head& b) { return a.tokens < b.tokens; });
@@ -129,6 +145,7 @@ void parse_program(const Json& json, Manifest& out) {
 void parse_text(const Json& json, Manifest& out) {
   const auto id = [&](const Json& value) { return whole(value, 0, out.logits.count - 1); };
   out.prefix_id = id(json["prefix_id"]);
+  if (const Json* bos = json.find("bos_id")) out.bos_id = id(*bos);
   out.stop_ids = list(json["stop_ids"], id);
   out.vocab_size = whole(json["vocab_size"], 1, out.logits.count);
   const Json& sampling = json["sampling"];

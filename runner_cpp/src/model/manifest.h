@@ -95,6 +95,7 @@ struct Manifest {
   Target target;
 
   int32_t prefix_id;
+  std::optional<int32_t> bos_id;  // what the tokenizer puts before a text
   std::vector<int32_t> stop_ids;
   int32_t vocab_size;
   qnn_llama_sampling sampling;
@@ -106,6 +107,8 @@ struct Manifest {
   std::optional<Rescoring> rescoring;
   std::vector<Step> steps;  // by tokens, then by context
   std::vector<Head> heads;  // by tokens; the first takes one
+  // For a first token other than the prefix. It takes one token, and has no mask and no slots.
+  std::optional<Step> opening;
 };
 
 }  // namespace qnn_llama

@@ -47,7 +47,7 @@ void Session::hand_cache_to(std::optional<CachedRequest> request) {
   const bool same_owner = request && cached_request_ ? request->client == cached_request_->client
                                                      : !request && !cached_request_;
   if (!same_owner && generator_) {
-    engine().truncate(std::max(common_start(engine().ids(), shared_ids_in_cache()), 1));
+    engine().truncate(common_start(engine().ids(), shared_ids_in_cache()));
     forget_learnt();
   }
   cached_request_ = std::move(request);

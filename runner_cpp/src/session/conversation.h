@@ -22,7 +22,7 @@ struct Conversation {
   std::vector<Turn> turns;
   std::tm date{};  // for templates that print it: the day on which the chat began
 
-  // Raw text is kept as ids, the prefix first. In a chat, these are the latest sequence of ids with
+  // Raw text is kept as ids. In a chat, these are the latest sequence of ids with
   // its reply, until the next turn or request: they only keep its cache in a save.
   std::vector<int32_t> ids;
 };

@@ -77,7 +77,8 @@ std::vector<int32_t> parse_ids(const Json& json, const Manifest& manifest, size_
   for (const Json& id : json.array()) {
     ids.push_back(static_cast<int32_t>(id.integer(0, manifest.logits.count - 1)));
   }
-  if (ids.empty() || ids[0] != manifest.prefix_id || ids.size() > capacity) {
+  const bool can_start = ids.empty() || manifest.opening || ids[0] == manifest.prefix_id;
+  if (!can_start || ids.size() > capacity) {
     throw Error(Code::kBadFile, cat("'", json.key(), "' is no sequence of this model"));
   }
   return ids;
@@ -98,9 +99,10 @@ Saved parse_content(std::string_view file, const Manifest& manifest, int capacit
   }
   conversation.date = parse_date(json["date"]);
   conversation.ids = parse_ids(json["ids"], manifest, capacity);
+  if (!manifest.opening && conversation.ids.size() == 1) conversation.ids.clear();  // the prefix
   if (const Json* request = json.find("request")) {
     saved.request = parse_cached_request(*request);
-  } else if (!json.member("request") && conversation.chat && conversation.ids.size() > 1) {
+  } else if (!json.member("request") && conversation.chat && !conversation.ids.empty()) {
     // Earlier runners kept a request in `ids`, without its labels.
     saved.request = {/*client=*/"", /*shared_ids=*/{}, conversation.date};
   }

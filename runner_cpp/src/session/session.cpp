@@ -14,6 +14,10 @@ namespace {
 // Old turns are dropped until the reply has this share of the context, or all that it asks for.
 constexpr int kReplyShare = 4;
 
+void start_with(int32_t first, std::vector<int32_t>& ids) {
+  if (ids.empty() || ids[0] != first) ids.insert(ids.begin(), first);
+}
+
 }  // namespace
 
 // Puts the cache back as it was, with its owner.
@@ -63,6 +67,10 @@ Session::Session(std::unique_ptr<const Model> model, std::shared_ptr<Program> pr
                                  : "a base model has no chat format",
                   "\n");
   }
+  notes_with_prefix_ =
+      cat(notes_, "this file puts the token ", model_->tokenizer->bytes(model_->manifest.prefix_id),
+          " before raw text. Unless the model's tokenizer does so too, replies differ from the "
+          "float model's: export it again, without --no-raw-text\n");
   reset();
 }
 
@@ -72,7 +80,7 @@ int Session::context() const {
 
 void Session::reset() {
   conversation_.turns.clear();
-  conversation_.ids = {model_->manifest.prefix_id};
+  conversation_.ids.clear();
   conversation_.date = now();
   restored_ids_.clear();
   hand_cache_to(std::nullopt);
@@ -105,11 +113,14 @@ qnn_llama_reply Session::run_turn(qnn_llama_request request, const std::atomic<b
   if (!request.text && !request.ids) request.max_tokens = 0;
 
   if (request.ids || !chat()) {
-    prompt_ = request.ids ? with_prefix({request.ids, request.ids + request.id_count})
-                          : raw_prompt(text.value_or(""));
+    prompt_ = request.ids
+                  ? raw_sequence({request.ids, request.ids + request.id_count}, /*from_text=*/false)
+                  : raw_prompt(text.value_or(""));
     claim_cache(std::nullopt);
-    const qnn_llama_reply reply = answer(request, /*continuation=*/prompt_.size() > 1, cancelled);
-    if (adds_turn) keep_sequence(reply);
+    const qnn_llama_reply reply = answer(request, continues_text(), cancelled);
+    // The token that stands in for an empty prompt stays only if a reply follows it.
+    const bool given = request.ids || !text.value_or("").empty();
+    if (adds_turn && (given || reply.output_count > 0)) keep_sequence(reply);
     return reply;
   }
 
@@ -117,7 +128,7 @@ qnn_llama_reply Session::run_turn(qnn_llama_request request, const std::atomic<b
   claim_cache(std::nullopt);
   qnn_llama_reply reply = answer(request, /*continuation=*/false, cancelled);
   if (!adds_turn) return reply;
-  conversation_.ids.resize(1);  // the chat goes on without any sequence of ids
+  conversation_.ids.clear();  // the chat goes on without any sequence of ids
   reply.dropped_turns = static_cast<int32_t>(dropped);
   std::vector<Turn>& turns = conversation_.turns;
   turns.erase(turns.begin(), turns.begin() + dropped);
@@ -141,17 +152,35 @@ void Session::keep_sequence(const qnn_llama_reply& reply) {
   ids.insert(ids.end(), reply.output_ids, reply.output_ids + reply.output_count);
 }
 
+// Without an opening step only the prefix can come first. It also stands in for an empty prompt.
 std::vector<int32_t> Session::with_prefix(std::vector<int32_t> ids) const {
-  const int32_t prefix = model_->manifest.prefix_id;
-  if (ids.empty() || ids[0] != prefix) ids.insert(ids.begin(), prefix);
+  if (ids.empty() || !model_->manifest.opening) start_with(model_->manifest.prefix_id, ids);
   return ids;
 }
 
-std::vector<int32_t> Session::raw_prompt(std::string_view text) const {
+// A whole sequence that no chat format made. Text gets the BOS that its tokenizer would add.
+std::vector<int32_t> Session::raw_sequence(std::vector<int32_t> ids, bool from_text) {
+  const Manifest& manifest = model_->manifest;
+  if (manifest.opening) {
+    if (from_text && manifest.bos_id) start_with(*manifest.bos_id, ids);
+  } else if (!ids.empty() && ids[0] != manifest.prefix_id &&
+             manifest.bos_id != manifest.prefix_id) {
+    prefixed_raw_text_ = true;
+  }
+  return with_prefix(std::move(ids));
+}
+
+std::vector<int32_t> Session::raw_prompt(std::string_view text) {
   std::vector<int32_t> ids = model_->tokenizer->encode(text, ControlTokens::kRecognised);
   const std::vector<int32_t>& before = conversation_.ids;
-  if (before.size() > 1) ids.insert(ids.begin(), before.begin(), before.end());
-  return with_prefix(std::move(ids));
+  ids.insert(ids.begin(), before.begin(), before.end());
+  return raw_sequence(std::move(ids), /*from_text=*/before.empty());
+}
+
+// Whether a reply to the raw prompt_ goes on from some text, and so keeps its leading space.
+bool Session::continues_text() const {
+  const Manifest& manifest = model_->manifest;
+  return prompt_.size() > 1 || (prompt_[0] != manifest.prefix_id && prompt_[0] != manifest.bos_id);
 }
 
 std::vector<int32_t> Session::encode_chat(const Json& messages, const Json& tools,
@@ -206,7 +235,7 @@ Engine& Session::engine() {
 // cache holds that request and nothing else.
 void Session::trim_cache() {
   if (cached_request_) {
-    if (chat()) conversation_.ids.resize(1);
+    if (chat()) conversation_.ids.clear();
     return;
   }
   const std::vector<int32_t>& cached = engine().ids();

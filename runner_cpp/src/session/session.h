@@ -30,7 +30,7 @@ class Session {
   bool chat() const { return conversation_.chat; }
   int context() const;
   bool runs_graphs() const { return program_ != nullptr; }
-  const char* notes() const { return notes_.c_str(); }
+  const char* notes() const { return (prefixed_raw_text_ ? notes_with_prefix_ : notes_).c_str(); }
 
   // With the model's own sampling, a random seed and no token limit.
   qnn_llama_request default_request() const;
@@ -46,7 +46,9 @@ class Session {
   class CacheKeeper;
 
   std::vector<int32_t> with_prefix(std::vector<int32_t> ids) const;
-  std::vector<int32_t> raw_prompt(std::string_view text) const;
+  std::vector<int32_t> raw_sequence(std::vector<int32_t> ids, bool from_text);
+  std::vector<int32_t> raw_prompt(std::string_view text);
+  bool continues_text() const;
   std::vector<int32_t> encode_chat(const Json& messages, const Json& tools,
                                    ChatOptions options) const;
   CachedRequest write_request_prompt(const ChatRequest& request);
@@ -83,9 +85,11 @@ class Session {
   std::vector<int32_t> restored_ids_;
   std::tm restored_date_{};
   std::vector<int32_t> prompt_;
-  std::vector<ScoredToken> scores_;  // of the latest prompt that was scored, with its prefix
+  std::vector<ScoredToken> scores_;  // of the latest prompt that was scored, from its first token
   int scores_top_ = 0;               // the alternatives that each of them has
-  std::string notes_;
+  // A caller may keep a pointer to either, so neither changes once the session is open.
+  std::string notes_, notes_with_prefix_;
+  std::atomic<bool> prefixed_raw_text_ = false;
   Cancellation cancellation_;
 };
 

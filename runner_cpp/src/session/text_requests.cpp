@@ -12,6 +12,9 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
   qnn_llama_request settings = default_request();
   TextRequest request = TextRequest::read(json, settings.sampling, model_->manifest.vocab_size);
   const bool scoring = request.echo && request.top_logprobs;
+  const auto sequence_of = [&](const TextRequest::Prompt& prompt) {
+    return raw_sequence(prompt.ids, /*from_text=*/prompt.text.has_value());
+  };
   // All prompts are checked first, since a request that is refused sends no chunk.
   for (TextRequest::Prompt& prompt : request.prompts) {
     if (prompt.text) {
@@ -19,7 +22,7 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
                                              scoring ? &prompt.offsets : nullptr);
     }
     // A client that scores a prompt drops the last logprob as the reply's, so a token must fit.
-    const size_t needed = with_prefix(prompt.ids).size() + (request.max_tokens > 0);
+    const size_t needed = sequence_of(prompt).size() + (request.max_tokens > 0);
     if (generator_ && needed > size_t(context())) {
       throw Error(Code::kTooLong,
                   cat("a prompt of ", prompt.ids.size(), " tokens needs a context of ", needed,
@@ -44,7 +47,7 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
 
   hand_cache_to(CachedRequest{request.client, /*shared_ids=*/{}, now()});
   for (const TextRequest::Prompt& prompt : request.prompts) {
-    prompt_ = with_prefix(prompt.ids);
+    prompt_ = sequence_of(prompt);
     const size_t unasked = prompt_.size() - prompt.ids.size();
     // The echo follows the reading of the prompt, which scores it.
     bool started = false;
@@ -65,8 +68,7 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
       extras.scored = reuse_scores(*request.top_logprobs);
       extras.on_prompt_token = [&](const DrawnToken& token) { scores_.emplace_back(token); };
     }
-    const qnn_llama_reply reply =
-        answer(settings, /*continuation=*/prompt_.size() > 1, cancelled, extras);
+    const qnn_llama_reply reply = answer(settings, continues_text(), cancelled, extras);
     start();
     completion.end(reply, unasked);
     if (cancelled || completion.refused()) break;

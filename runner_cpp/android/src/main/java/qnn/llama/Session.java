@@ -59,7 +59,7 @@ public final class Session implements AutoCloseable {
     return call(Native::context);
   }
 
-  /** A line for each slower fallback or idle option. */
+  /** A line for each slower fallback or idle option, and for raw text that got the prefix. */
   public String getNotes() {
     return Native.text(call(Native::notes));
   }
