@@ -10,7 +10,7 @@ from eval_support import Page, command, evaluated, reopened, spoiled
 from quant_support import float_model
 from runner_support import rewritten
 from scipy import signal, stats
-from tiny import START_OF_TURN, tiny_text, tiny_tokenizer
+from tiny import tiny_text, tiny_tokenizer
 from torch.nn import functional
 
 from llm.errors import UserError
@@ -36,8 +36,7 @@ def test_the_error_bars_are_those_of_t_tests_on_blocks(
     result = evaluated(capfd, tiny_pte(), worse, "--text", text, "--tokens", 640, "--window", 64)
 
     windows = torch.tensor(tiny_tokenizer().encode(text.read_text())[:640]).view(10, 64)
-    fed = functional.pad(windows, (1, 0), value=START_OF_TURN)
-    ideal = float_model(tiny_model())(fed).logits[:, 1:].flatten(0, 1).double()
+    ideal = float_model(tiny_model())(windows).logits.flatten(0, 1).double()
     following = functional.pad(windows[:, 1:], (0, 1), value=-100).flatten()
 
     def by_block(path):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from eval_support import Page, command, evaluated, reopened, spoiled
+from tiny import START_OF_TURN
 
 from llm.pipeline.quantized import Quantized
 from llm.quality.layers import tensor_errors

@@ -100,7 +100,8 @@ def test_the_runner_follows_the_simulation(tmp_path, monkeypatch, soc, tied, voc
     manifest, simulation = read_manifest(pte), reopened(pte)
     assert ("head_rows" in manifest.sections) != tied
 
-    expected = simulation.logits(simulation.hidden([IDS[:8]])[0]).numpy()
+    ids = [manifest.text.prefix_id, *IDS[:8]]
+    expected = simulation.logits(simulation.hidden([ids])[0]).numpy()
     likely = np.argsort(-expected[:, :507])[:, :50]
     # HTP drops the low 8 bits of the estimates' sums, which the simulation of a head does not.
     encodings, stored = simulation.encodings.head, load(simulation.quantized.entries.head)
@@ -108,7 +109,7 @@ def test_the_runner_follows_the_simulation(tmp_path, monkeypatch, soc, tied, voc
     dropped = unit / manifest.program.logits.scale
     for tokens in manifest.recipe.step_tokens:
         with llm.Session(pte, step_tokens=tokens) as session:
-            steps = (session.logits(IDS[:8]) - expected) / manifest.program.logits.scale
+            steps = (session.logits(ids) - expected) / manifest.program.logits.scale
         assert abs(np.take_along_axis(steps, likely, 1)).max() < 5
         # A near-tie may swap a candidate, and so move the others by a hundredth of its error.
         level = np.median(steps, 1, keepdims=True)

@@ -46,9 +46,11 @@ def test_sensitivities_foretell_the_kl(tiny_model, layers):
     def log_probabilities(widths):
         weights = {"16a4w": {"*": "int16"} | widths}
         quantized = simulation_of(tiny_model(), scheme="16a4w", weights=weights).quantized
-        run = Simulation(quantized, Parts.split([{}] * 4))
-        hidden = torch.cat(run.hidden(quantized.model.calibration.sequences))
-        return quantized.model, run.logits(hidden).log_softmax(-1)
+        run, model = Simulation(quantized, Parts.split([{}] * 4)), quantized.model
+        hidden = torch.cat(
+            run.hidden([[model.prefix_id, *ids] for ids in model.calibration.sequences])
+        )
+        return model, run.logits(hidden).log_softmax(-1)
 
     (model, p), (_, q) = log_probabilities({}), log_probabilities({layers: "int4"})
     kl = functional.kl_div(q, p, reduction="batchmean", log_target=True).item()
