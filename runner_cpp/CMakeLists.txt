@@ -40,12 +40,16 @@ add_library(qnn_llama_core STATIC
   src/engine/dot.cpp src/engine/engine.cpp src/engine/kv_cache.cpp src/engine/planner.cpp
   src/engine/rescorer.cpp src/engine/workspace.cpp
   src/generate/block_maxima.cpp src/generate/generator.cpp src/generate/guesser.cpp
-  src/generate/ngrams.cpp src/generate/logprobs.cpp src/generate/reply_text.cpp src/generate/sampler.cpp
+  src/generate/ngrams.cpp src/generate/logprobs.cpp src/generate/noise.cpp
+  src/generate/reply_text.cpp src/generate/sampler.cpp
   src/chat/completion.cpp src/chat/envelope.cpp src/chat/messages.cpp src/chat/request.cpp
   src/chat/splitter.cpp src/chat/text_completion.cpp
   src/session/cache_sharing.cpp src/session/requests.cpp src/session/saved.cpp
   src/session/session.cpp src/session/text_requests.cpp)
 target_link_libraries(qnn_llama_core PUBLIC qnn_llama_schema qnn_llama_text qnn_llama_base)
+# A seed must draw the same tokens on ARM, where compilers fuse a product and a sum by default.
+set_source_files_properties(src/generate/noise.cpp src/generate/sampler.cpp
+  PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 if(QNN_LLAMA_TESTS)
   enable_testing()

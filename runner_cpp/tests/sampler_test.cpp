@@ -6,6 +6,8 @@
 #include <random>
 #include <set>
 
+#include "base/bytes.h"
+#include "base/xxh64.h"
 #include "check.h"
 #include "generate/block_maxima.h"
 
@@ -97,6 +99,78 @@ TEST(draws_follow_the_distribution) {
     }
     CHECK(chi_square < bins + 4 * std::sqrt(2.0 * bins));
   }
+}
+
+TEST(a_draw_is_the_largest_sum_of_logit_and_noise) {
+  const Logits logits = make_logits();
+  Sampler sampler(kVocab, kFormat);
+  for (qnn_llama_sampling settings : {qnn_llama_sampling{1, 0, 1, 0, 1, 0},
+                                      {4, 0, 1, 0, 1, 0},
+                                      {3, 40, 1, 0, 1, 0},
+                                      {2, 0, 0.9f, 0, 1, 0},
+                                      {2, 0, 1, 0.03f, 1, 0}}) {
+    const std::vector<double> p = probabilities(logits, settings);
+    for (; settings.seed < 100; ++settings.seed) {
+      const GumbelNoise noise(settings.seed, kHistory.size());
+      std::vector<double> sums(kVocab);
+      for (int id = 0; id < kVocab; ++id) sums[id] = std::log(p[id]) + noise(id);
+      sampler.configure(settings);
+      CHECK(sampler.sample(Logits(logits).data(), kHistory) ==
+            std::max_element(sums.begin(), sums.end()) - sums.begin());
+    }
+  }
+}
+
+// Two graphs give logprobs that differ by about 0.002. Here that would change at least 1% of the
+// draws from a cumulative distribution.
+TEST(slightly_different_logits_give_the_same_draws) {
+  std::mt19937 random(2);
+  Sampler sampler(kVocab, kFormat);
+  for (qnn_llama_sampling settings :
+       {qnn_llama_sampling{1, 0, 1, 0, 1, 0}, {1, 0, 0.95f, 0, 1, 0}, {0.7f, 200, 1, 0, 1, 0}}) {
+    int changed = 0;
+    for (; settings.seed < 1000; ++settings.seed) {
+      Logits cold(kFormat.size), warm(kFormat.size);
+      for (int id = 0; id < kVocab; ++id) {
+        cold[id] = 30000 + random() % 2000;
+        warm[id] = cold[id] + random() % 5 - 2;
+      }
+      sampler.configure(settings);
+      changed += sampler.sample(cold.data(), {}) != sampler.sample(warm.data(), {});
+    }
+    const bool cuts = settings.top_k > 0 || settings.top_p < 1;  // a token may then cross the edge
+    CHECK(changed <= (cuts ? 10 : 5));
+  }
+}
+
+TEST(the_noise_is_gumbel_and_independent_within_a_block) {
+  constexpr int kSeeds = 4000;
+  constexpr double kMean = 0.5772157, kVariance = 1.6449341;
+  double sum = 0, squares = 0, products = 0;
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    const GumbelNoise noise(seed, 7);
+    double total = 0, largest = -1e9;
+    for (size_t id = kLogitBlock; id < 2 * kLogitBlock; ++id) {
+      const double value = noise(id), centred = value - kMean;
+      products += total * centred, total += centred, squares += centred * centred;
+      largest = std::max(largest, value);
+    }
+    sum += total;
+    CHECK(largest == noise.largest_in(1));
+  }
+  const double count = kSeeds * kLogitBlock;
+  CHECK(std::abs(sum / count) < 0.01 && std::abs(squares / count - kVariance) < 0.03);
+  CHECK(std::abs(products / (count * (kLogitBlock - 1) / 2)) < 0.002);
+}
+
+TEST(the_noise_has_the_same_bits_on_every_cpu) {
+  for (const double x : {1e-300, 0x1p-53, 0.3, 0.7071, 0.70711, 1 - 0x1p-53, 1.0, 1.4143, 37.0}) {
+    CHECK(std::abs(portable_log(x) - std::log(x)) <= 1e-13 * std::abs(std::log(x)));
+  }
+  const GumbelNoise noise(42, 1000);
+  Xxh64 hash;
+  for (size_t id = 0; id < 5000; ++id) hash.update(bytes_of(noise(id)));
+  CHECK(hash.digest() == 0x46F1433C0A42589D);
 }
 
 TEST(every_allowed_token_is_drawn_and_no_other) {

@@ -5,9 +5,7 @@
 #include <functional>
 #include <utility>
 
-#include "base/bytes.h"
 #include "base/error.h"
-#include "base/xxh64.h"
 #include "generate/block_maxima.h"
 
 namespace qnn_llama {
@@ -21,10 +19,6 @@ void require(bool valid, const char* name, double value, const char* range) {
   throw Error(Code::kInvalidArgument, cat(name, " is ", value), cat("choose a value ", range));
 }
 
-double uniform(uint64_t seed, uint64_t position) {
-  return (Xxh64().update(bytes_of(seed)).update(bytes_of(position)).digest() >> 11) * 0x1p-53;
-}
-
 }  // namespace
 
 Sampler::Sampler(int vocab_size, const LogitFormat& format)
@@ -32,7 +26,6 @@ Sampler::Sampler(int vocab_size, const LogitFormat& format)
       format_(format),
       maxima_(block_count(vocab_size)),
       ranked_maxima_(maxima_.size()),
-      masses_(maxima_.size()),
       candidates_(vocab_size),
       uses_(vocab_size) {}
 
@@ -64,37 +57,38 @@ int32_t Sampler::sample(uint16_t* logits, const std::vector<int32_t>& history,
   if (mask) mask->apply(logits, vocab_size_);
   block_maxima(logits, vocab_size_, maxima_.data());
   const auto top = std::max_element(maxima_.begin(), maxima_.end());
-  if (settings_.temperature == 0) {
-    size_t id = (top - maxima_.begin()) * kLogitBlock;
-    while (logits[id] != *top) ++id;
-    return static_cast<int32_t>(id);
-  }
+  size_t best_id = (top - maxima_.begin()) * kLogitBlock;
+  while (logits[best_id] != *top) ++best_id;
+  if (settings_.temperature == 0) return static_cast<int32_t>(best_id);
 
-  const double chance = uniform(settings_.seed, history.size());
-  Row row{logits, *top, std::max({*top - reach(kNegligible), top_k_floor(), mask ? 1 : 0})};
+  const Row row{logits, *top, std::max({*top - reach(kNegligible), top_k_floor(), mask ? 1 : 0})};
+  return draw(row, best_id, last_kept(row), GumbelNoise(settings_.seed, history.size()));
+}
+
+// Top-k, top-p and min-p each keep the likeliest candidates, so the last of them describes the set.
+Sampler::Candidate Sampler::last_kept(Row row) {
+  int farthest = row.top - row.floor;
+  if (settings_.min_p > 0) farthest = std::min(farthest, reach(settings_.min_p));
+  const Candidate by_min_p = Candidate(farthest) << 32 | UINT32_MAX;
   const size_t k = settings_.top_k;
-  if (k == 0 && settings_.top_p == 1 && settings_.min_p == 0) return draw_from_all(row, chance);
+  const bool nucleus = settings_.top_p < 1;
+  if (k == 0 && !nucleus) return by_min_p;
 
   // Without top-k nearly every token is in reach, so only those that can be kept are gathered.
-  const bool nucleus = settings_.top_p < 1;
-  const double total = k == 0 && nucleus ? weigh(row) : 0;
+  const double total = k == 0 ? weigh(row) : 0;
   if (k == 0) {
     // All tokens lighter than this together weigh less than what top-p drops.
-    const double light = total * (1 - settings_.top_p) / vocab_size_;
-    row.floor = std::max(row.floor, row.top - reach(std::clamp<double>(light, settings_.min_p, 1)));
+    const double light = std::min(total * (1 - settings_.top_p) / vocab_size_, 1.0);
+    row.floor = row.top - std::min(farthest, reach(light) + 1);
   }
-  size_t count = gather(row, 0, maxima_.size());
+  size_t count = gather(row);
   const auto first = candidates_.begin();
   if (k > 0 && k < count) {
     std::partial_sort(first, first + k, first + count);
     count = k;
   }
   if (nucleus) count = keep_top_p(count, k == 0 ? total : mass(count));
-  if (settings_.min_p > 0) {
-    const auto rare = [&](Candidate candidate) { return weight(candidate) < settings_.min_p; };
-    count = std::remove_if(first, first + count, rare) - first;
-  }
-  return draw(count, chance);
+  return std::min(*std::max_element(first, first + count), by_min_p);
 }
 
 void Sampler::penalize(uint16_t* logits, const std::vector<int32_t>& history) {
@@ -122,11 +116,10 @@ int Sampler::top_k_floor() {
   return ranked_maxima_[k - 1];
 }
 
-// Writes each block's mass, and returns their sum.
-double Sampler::weigh(const Row& row) {
+// The mass of all tokens that take part.
+double Sampler::weigh(const Row& row) const {
   double total = 0;
   for (size_t block = 0; block < maxima_.size(); ++block) {
-    masses_[block] = 0;
     if (maxima_[block] < row.floor) continue;
     const size_t end = std::min((block + 1) * kLogitBlock, vocab_size_);
     float sums[4] = {};  // a single sum would wait for each addition
@@ -139,23 +132,23 @@ double Sampler::weigh(const Row& row) {
       for (size_t i = 0; i < 4; ++i) sums[i] += weight(id + i);
     }
     for (; id < end; ++id) sums[0] += weight(id);
-    total += masses_[block] = sums[0] + sums[1] + sums[2] + sums[3];
+    total += sums[0] + sums[1] + sums[2] + sums[3];
   }
   return total;
 }
 
-// The distance beyond which a token weighs less than `weight`.
+// The largest distance at which a token weighs at least `weight`.
 int Sampler::reach(double weight) const {
-  return static_cast<int>(std::min(1 - std::log(weight) / nats_, 65535.0));
+  return static_cast<int>(std::min(-portable_log(weight) / nats_, 65535.0));
 }
 
-size_t Sampler::gather(const Row& row, size_t first_block, size_t end_block) {
+size_t Sampler::gather(const Row& row) {
   Candidate* out = candidates_.data();
-  for (size_t block = first_block; block < end_block; ++block) {
+  for (size_t block = 0; block < maxima_.size(); ++block) {
     if (maxima_[block] < row.floor) continue;
     const size_t end = std::min((block + 1) * kLogitBlock, vocab_size_);
     for (size_t id = block * kLogitBlock; id < end; ++id) {
-      *out = Candidate(row.top - row.logits[id]) << 32 | id;
+      *out = row.candidate(id);
       out += row.logits[id] >= row.floor;  // no branch to mispredict
     }
   }
@@ -179,23 +172,26 @@ size_t Sampler::keep_top_p(size_t count, double total) {
   return next - first;
 }
 
-// Draws a block by its mass, and then a token within it.
-int32_t Sampler::draw_from_all(const Row& row, double uniform) {
-  double left = uniform * weigh(row), within = 0;
-  size_t drawn = 0;
-  for (size_t block = 0; block < masses_.size() && left >= 0; ++block) {
-    if (masses_[block] == 0) continue;
-    drawn = block, within = left / masses_[block];
-    left -= masses_[block];
+// Of the candidates up to `last`, returns the one with the largest sum of logit and noise. It
+// starts from the likeliest, `best_id`, and skips what could not beat the best so far even with the
+// largest noise of its block.
+int32_t Sampler::draw(const Row& row, size_t best_id, Candidate last,
+                      const GumbelNoise& noise) const {
+  const int floor = row.top - static_cast<int>(last >> 32);
+  const auto handicap = [&](int logit) { return (row.top - logit) * nats_; };
+  double best = noise(best_id);
+  for (size_t block = 0; block < maxima_.size(); ++block) {
+    if (maxima_[block] < floor) continue;
+    const double largest = noise.largest_in(block);
+    if (largest - handicap(maxima_[block]) <= best) continue;
+    const size_t end = std::min((block + 1) * kLogitBlock, vocab_size_);
+    for (size_t id = block * kLogitBlock; id < end; ++id) {
+      const double behind = handicap(row.logits[id]);
+      if (largest - behind <= best || row.candidate(id) > last) continue;
+      if (const double sum = noise(id) - behind; sum > best) best = sum, best_id = id;
+    }
   }
-  return draw(gather(row, drawn, drawn + 1), within);
-}
-
-int32_t Sampler::draw(size_t count, double uniform) const {
-  double left = uniform * mass(count);
-  size_t index = 0;
-  while (index + 1 < count && (left -= weight(candidates_[index])) >= 0) ++index;
-  return static_cast<int32_t>(candidates_[index] & UINT32_MAX);
+  return static_cast<int32_t>(best_id);
 }
 
 double Sampler::mass(size_t count) const {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/token_mask.h"
+#include "generate/noise.h"
 #include "generate/weights.h"
 #include "model/manifest.h"
 #include "qnn_llama.h"
@@ -29,8 +30,8 @@ class Sampler {
                  size_t prompt_size = 0);
 
   // The token to follow `history`, among those of `mask` if given, which must not be empty. The
-  // penalties and the mask are written into `logits`. The random number depends on the seed and the
-  // position alone, so guessing or restoring a conversation changes no draw.
+  // penalties and the mask are written into `logits`. The noise depends on the seed, the position
+  // and the id alone, so guessing or restoring a conversation changes no draw.
   int32_t sample(uint16_t* logits, const std::vector<int32_t>& history,
                  const TokenMask* mask = nullptr);
 
@@ -41,16 +42,18 @@ class Sampler {
   struct Row {
     const uint16_t* logits;
     int top, floor;  // the largest logit, and the least that takes part
+
+    Candidate candidate(size_t id) const { return Candidate(top - logits[id]) << 32 | id; }
   };
 
   void penalize(uint16_t* logits, const std::vector<int32_t>& history);
   int top_k_floor();
-  double weigh(const Row& row);
+  double weigh(const Row& row) const;
   int reach(double weight) const;
-  size_t gather(const Row& row, size_t first_block, size_t end_block);
+  Candidate last_kept(Row row);
+  size_t gather(const Row& row);
   size_t keep_top_p(size_t count, double total);
-  int32_t draw_from_all(const Row& row, double uniform);
-  int32_t draw(size_t count, double uniform) const;
+  int32_t draw(const Row& row, size_t best_id, Candidate last, const GumbelNoise& noise) const;
   double mass(size_t count) const;
   // The probability, relative to the likeliest token's.
   float weight(Candidate candidate) const { return weights_(candidate >> 32); }
@@ -63,7 +66,6 @@ class Sampler {
   Weights weights_;
   double nats_ = 0;  // of one quantization step
   std::vector<uint16_t> maxima_, ranked_maxima_;
-  std::vector<float> masses_;  // of each block
   std::vector<Candidate> candidates_;
   std::vector<uint32_t>
       uses_;  // while penalizing: 0 for an unused id, else 1 + its uses in the reply
