@@ -55,6 +55,34 @@ std::string effort(const Json& reply) {
              reply["runner"]["verify_steps"].text());
 }
 
+// The reply of a model that wants to write `text`, as far as the request's masks let it.
+Json constrained(const std::string& keys, const ToolFormat& format, const std::string& text) {
+  const Toy toy(kChatModel);
+  const Model& model = toy.session.model();
+  ChatRequest request = parse(asking("", keys), {});
+  request.rules.tool_format = format;
+  Constraint constraint(*model.tokenizer, model.manifest.vocab_size, model.manifest.stop_ids);
+  constraint.start(request.rules);
+  Completion completion(model, request, {}, {});
+  qnn_llama_reply reply{};
+  reply.stop_reason = QNN_LLAMA_STOP_ID;
+  for (const uint8_t byte : text) {
+    if (const TokenMask* mask = constraint.allowed(); mask && !mask->allows(byte)) {
+      reply.stop_reason = QNN_LLAMA_STOP_MAX_TOKENS;
+      break;
+    }
+    constraint.accept(byte);
+    if (!completion.add({byte, ""})) break;
+  }
+  return Json::parse(completion.finish(reply));
+}
+
+const ToolFormat kBareCalls{"", "", "parameters", false};
+const ToolFormat kMarkedCalls{"<call>", "</call>", "parameters", true};
+const std::string kCountTool = R"("tools":[{"function":{"name":"f","parameters":)"
+                               R"({"properties":{"n":{"type":"integer"}},"required":["n"]}}}])";
+const std::string kAnyObject = R"("response_format":{"type":"json_object"})";
+
 // Sets the local time zone for as long as it lives. At any moment, these two have different dates.
 class Zone {
  public:
@@ -304,5 +332,35 @@ TEST(a_restored_system_prompt_keeps_its_date_and_all_else_gets_todays) {
     restored.session.reset();
     const std::string today = prompt(ask(restored, instructed("NEXT")));
     CHECK(today != yesterday && today == prompt(ask(fresh, instructed("NEXT"))));
+  }
+}
+
+TEST(a_call_without_marks_fits_its_tool_beside_a_response_format) {
+  const auto reply = [](const std::string& text) {
+    return constrained(kCountTool + "," + kAnyObject, kBareCalls, text);
+  };
+  CHECK(reason(reply(R"({"name": "f", "parameters": {"n": 1}})")) == "tool_calls");
+  // The masks stop these where they leave the tool's schema.
+  CHECK(content(reply(R"({"name":"f","parameters":{"n":"x"}})")) ==
+        R"({"name":"f","parameters":{"n":)");
+  CHECK(content(reply(R"({"name":"f","parameters":{}})")) == R"({"name":"f","parameters":{)");
+  for (const char* text : {R"({"parameters":{"n":"x"},"name":"f"})",
+                           R"({"type":"function","name":"f","parameters":{}})",
+                           R"({"name":"f","type":"function","parameters":{}})",
+                           R"({"name":"g","parameters":{}})", R"({"name":"f","age":3})"}) {
+    CHECK(reason(reply(text)) == "stop" && content(reply(text)) == text);
+  }
+}
+
+TEST(a_stop_string_cuts_no_json) {
+  const std::string json = "{\n\"a\": \"<call>x\"\n}", stop = R"("stop":["\n","x","}",":"],)";
+  for (const ToolFormat& format : {kBareCalls, kMarkedCalls}) {
+    for (const std::string& tools : {std::string(), "," + kCountTool}) {
+      const Json reply = constrained(stop + kAnyObject + tools, format, json);
+      CHECK(content(reply) == json && reason(reply) == "stop");
+    }
+    const std::string begun = format.open + R"({"name":"f","parameters":{"n":)";
+    const Json cut = constrained(stop + kCountTool, format, begun + "?");
+    CHECK(content(cut) == begun && reason(cut) == "length");
   }
 }

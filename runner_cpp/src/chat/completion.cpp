@@ -23,6 +23,7 @@ ReplySplitter::Marks marks_of(const ReplyRules& rules) {
   marks.thinking_open = rules.starts_in_thinking;
   if (rules.tools.empty() || rules.tool_choice == ReplyRules::ToolChoice::kNone) return marks;
   marks.tools = &rules.tool_format;
+  marks.content_is_json = rules.content != ReplyRules::Content::kFree;
   for (const ReplyRules::Tool& tool : rules.tools) marks.tool_names.push_back(tool.name);
   return marks;
 }
@@ -38,6 +39,7 @@ Completion::Completion(const Model& model, const ChatRequest& request,
       call_seed_(call_seed(request.sampling.seed, prompt)),
       decoder_(*model.tokenizer),
       splitter_(marks_of(request.rules), *this) {
+  if (request.rules.content != ReplyRules::Content::kFree) return;  // a stop would break the JSON
   std::vector<const char*> stops;
   for (const std::string& stop : request.stops) stops.push_back(stop.c_str());
   content_.start(stops.data(), stops.size());
@@ -68,6 +70,11 @@ bool Completion::add(const DrawnToken& token) {
 
 std::string Completion::finish(qnn_llama_reply reply) {
   splitter_.push(decoder_.flush());
+  if (splitter_.in_call() && !content_.stopped()) {
+    // A call that was cut short comes back as content, but no stop string ended it.
+    delta_.content += content_.finish();
+    content_.start(nullptr, 0);
+  }
   splitter_.finish();
   delta_.content += content_.finish();
   if (content_.stopped()) reply.stop_reason = QNN_LLAMA_STOP_STRING;

@@ -54,7 +54,7 @@ class Completion final : ReplySplitter::Sink {
   const uint64_t call_seed_;
   TextDecoder decoder_;
   ReplySplitter splitter_;
-  ReplyText content_{0};  // stop strings apply to the content alone
+  ReplyText content_{0};  // stop strings apply to free content alone
 
   Parts whole_, delta_;
   int reasoning_tokens_ = 0;

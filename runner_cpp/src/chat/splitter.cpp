@@ -80,7 +80,7 @@ bool ReplySplitter::read_reasoning() {
 
 bool ReplySplitter::read_content() {
   const ToolFormat* tools = marks_.tools;
-  if (!tools || (tools->open.empty() && has_content_)) {
+  if (!tools || (has_content_ && (tools->open.empty() || marks_.content_is_json))) {
     pass_content(held_.size());
     return false;
   }
@@ -151,9 +151,11 @@ bool ReplySplitter::pass_call(std::string_view json) {
   std::string name, arguments;
   try {
     Json call = Json::parse(json);
+    const std::vector<Json>& members = call.members();
+    if (marks_.content_is_json && (members.size() != 2 || members[0].key() != "name")) return false;
     call.erase("type");  // Llama 3 may add "type": "function"
     const Json& given = call[marks_.tools->arguments_key];
-    if (call.members().size() != 2 || !given.is_object()) return false;
+    if (members.size() != 2 || !given.is_object()) return false;
     name = call["name"].string();
     arguments = given.text();
   } catch (const Error&) {

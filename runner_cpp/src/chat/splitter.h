@@ -26,6 +26,9 @@ class ReplySplitter {
     bool thinking_open = false;  // the prompt has opened the reasoning
     const ToolFormat* tools = nullptr;
     std::vector<std::string> tool_names;
+    // The reply is either JSON content or calls. Only a call that starts with its name was held to
+    // its tool's schema, so other JSON is content however much it looks like a call.
+    bool content_is_json = false;
   };
 
   ReplySplitter(Marks marks, Sink& sink);
@@ -37,6 +40,7 @@ class ReplySplitter {
   void finish();
 
   bool in_reasoning() const { return state_ == State::kReasoning; }
+  bool in_call() const { return state_ == State::kCall; }
   // Whether a token with this text is part of a mark.
   bool is_in_mark(std::string_view token) const;
 

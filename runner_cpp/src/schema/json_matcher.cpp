@@ -234,7 +234,7 @@ bool JsonMatcher::end_key(State& s) {
   s.level.last_key = s.keys_end - 1;
   const bool first = s.level.count++ == 0;
   s.phase = kAfterKey;
-  return filter(s, [&](Option& option) {
+  const bool possible = filter(s, [&](Option& option) {
     const Shape& shape = *option.shape;
     const Shape::Property* property = shape.find(name);
     option.child = property ? property->value : shape.rest;
@@ -242,6 +242,14 @@ bool JsonMatcher::end_key(State& s) {
     option.unused -= property != nullptr;
     return fits(s, option.child) && (!first || shape.text.empty() || shape.text == name);
   });
+  // A call without marks competes with the content's schema, which may allow any arguments.
+  const auto is_call = [](const Option& option) { return option.shape->is_call; };
+  const Option* options = options_.data();
+  if (!first &&
+      std::any_of(options + s.level.options.begin, options + s.level.options.end, is_call)) {
+    filter(s, is_call);
+  }
+  return possible;
 }
 
 bool JsonMatcher::end_scalar(State& s) {

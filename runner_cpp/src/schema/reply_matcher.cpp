@@ -54,6 +54,7 @@ Shape call_shape(Schema& schema, const ReplyRules::Tool& tool, const std::string
                 cat("nest them less than ", kMaxDepth, " deep"));
   }
   Shape call(Shape::kObject, U"name");
+  call.is_call = true;
   call.properties = {{call.text, name, true}, {to_word(arguments_key), arguments, true}};
   if (call.properties[1].name < call.text) std::swap(call.properties[0], call.properties[1]);
   return call;

@@ -44,6 +44,8 @@ struct Shape {
   std::vector<Node> first_items;
   std::vector<Property> properties;  // sorted by name
   Node rest = kNothing;              // of other items or properties
+  // An object whose first two keys fit this shape must go on to fit it, or another such shape.
+  bool is_call = false;
 
   // Schema sets these.
   Node node = kNothing;
