@@ -8,7 +8,15 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from text_support import PIPELINES, REAL_TOKENIZERS, Driver, mixed_text, real_tokenizer, wrap
+from text_support import (
+    PIPELINES,
+    REAL_TOKENIZERS,
+    Driver,
+    MarksAsText,
+    mixed_text,
+    real_tokenizer,
+    wrap,
+)
 from tokenizers import AddedToken, Tokenizer
 
 from llm.errors import UserError
@@ -116,11 +124,14 @@ def template_ids(tokenizer, messages, prompt=True, **variables):
 
 
 def assert_same_ids(tokenizer, driver, conversations):
+    reference = MarksAsText(tokenizer)
+    disguised = [reference.disguise(Chat(messages)).messages for messages in conversations]
     for prompt, thinking in product((True, False), (None, True, False)):
         variables = {} if thinking is None else {"enable_thinking": thinking}
         day = date.today()
         answers = driver.chat(conversations, prompt, thinking=thinking)
-        expected = template_ids(tokenizer, conversations, prompt, **variables)
+        texts = template_ids(tokenizer, disguised, prompt, tokenize=False, **variables)
+        expected = map(reference.encode, texts)
         if date.today() == day:  # across midnight the two have different dates
             for messages, ours, theirs in zip(conversations, answers, expected, strict=True):
                 assert ours == theirs, (messages, prompt, thinking)

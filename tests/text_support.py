@@ -6,6 +6,7 @@ import random
 import string
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +23,11 @@ from llm.text.tokenizer import pack_tokenizer
 BUILD = Path(os.environ.get("LLM_BUILD_DIR", Path(__file__).parents[1] / "build"))
 REAL_TOKENIZERS = [path for path in os.environ.get("LLM_TEST_TOKENIZERS", "").split(":") if path]
 
+MARKS = [
+    f"<{end}{name}>"
+    for name in ("think", "tool_call", "tool_response", "tools")
+    for end in ("", "/")
+]
 FRAGMENTS = [
     *["the", " quick", " brown", "Fox", " jumps", "OVER", " lazy", " dog", "aaaa", "ab", "abab"],
     *["'s", "'T", "'re", "'Ve", "'m", "'LL", "'d", "'ſ", "'", "’s", "'l", "'r", "'K", "'ß", "'ﬆ"],
@@ -153,6 +159,43 @@ def real_tokenizer(source):
 
 def wrap(backend, **options):
     return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
+
+
+class MarksAsText:
+    """Gives the ids of a chat in which `transformers` sees no mark that a user or a tool wrote.
+
+    The template gets those marks in disguise. The text is then encoded by a copy of the tokenizer
+    whose mark tokens have other names, which only the real marks are given.
+    """
+
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        added = tokenizer.get_added_vocab()
+        self.marks = {added[mark]: mark for mark in MARKS if mark in added}
+        spec = tokenizer.backend_tokenizer.to_str()
+        for mark in self.marks.values():
+            spec = spec.replace(f'"{mark}"', f'"<renamed{mark}"')
+        self.renamed = Tokenizer.from_str(spec)
+
+    def disguise(self, chat):
+        def disguised(value):
+            text = json.dumps(value)
+            for mark in MARKS:
+                text = text.replace(mark, mark[:-1] + "›")
+            return json.loads(text)
+
+        messages = [disguised(m) if m["role"] in ("user", "tool") else m for m in chat.messages]
+        return replace(chat, messages=messages, tools=disguised(chat.tools))
+
+    def encode(self, text):
+        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        for id, (start, _) in reversed([*zip(found.input_ids, found.offset_mapping, strict=True)]):
+            if id in self.marks:
+                at = text.index(self.marks[id], start)
+                text = f"{text[:at]}<renamed{text[at:]}"
+        for mark in MARKS:
+            text = text.replace(mark[:-1] + "›", mark)
+        return self.renamed.encode(text, add_special_tokens=False).ids
 
 
 class Driver:

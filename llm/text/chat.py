@@ -33,7 +33,7 @@ def chat_format(traits: Traits, tables: bytes) -> dict[str, Any]:
     if too_deep({"text": {"chat": chat}}):
         raise _refusal(TOO_DEEP)
     try:
-        differences = first_differences(traits.template, chat, tables)
+        differences = first_differences(traits, chat, tables)
     except MismatchError as error:
         raise _refusal(str(error)) from None
     except NotBuiltError as error:  # a checkout can export before it has a runner
@@ -47,11 +47,6 @@ def chat_format(traits: Traits, tables: bytes) -> dict[str, Any]:
     if why := differences.get("tools"):
         console.warn(f"the runner will refuse tools, as it cannot reproduce them: {why}")
         chat["tools"] = why
-    elif traits.forgets_calls:
-        console.warn(
-            "the chat template leaves `tool_calls` out of the history, as will the runner: "
-            "repeat a call in its message's `content`, as llm.serve does"
-        )
     return chat
 
 

@@ -4,14 +4,15 @@ import json
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import cycle, product, zip_longest
 from pathlib import Path
 from typing import Any
 
 from llm.base.native import chat_ids_path
 from llm.checkpoint.vocabularies import SYMBOL_MARK
-from llm.text.chat_template import Chat, MismatchError, Template, conversation
-from llm.text.chat_traits import tool, tool_turns
+from llm.text.chat_template import Chat, Message, MismatchError, conversation
+from llm.text.chat_traits import ToolFormat, Traits, tool, tool_turns
 
 _AWKWARD_TEXTS = [
     "Hello.",
@@ -45,9 +46,9 @@ def runner_ids(
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def first_differences(template: Template, chat: dict[str, Any], tables: bytes) -> dict[str, str]:
+def first_differences(traits: Traits, chat: dict[str, Any], tables: bytes) -> dict[str, str]:
     """For "plain", "system" and "tools" conversations, the first that the runner gets wrong."""
-    tokenizer = template.tokenizer
+    template, tokenizer = traits.template, traits.template.tokenizer
     controls = [
         token.content.removeprefix(SYMBOL_MARK)
         for id, token in tokenizer.added_tokens_decoder.items()
@@ -55,11 +56,12 @@ def first_differences(template: Template, chat: dict[str, Any], tables: bytes) -
     ]
     # A control token in a message stays text here, and so differs by design.
     words = [word for word in template.strings if not any(mark in word for mark in controls)]
-    samples = [
-        (kind, sample, text)
-        for kind, sample in _samples(chat, words, controls)
-        if (text := template.try_render(sample))  # what it refuses has no right ids
-    ]
+    samples = []
+    for kind, written in _samples(chat, words, controls):
+        sample = _without_untrusted_marks(written, traits.marks)
+        # What the template refuses has no right ids.
+        if text := template.try_render(_with_calls_in_content(sample, traits)):
+            samples.append((kind, sample, text))
     answers = runner_ids(
         chat, tables, [sample for _, sample, _ in samples], template.now.timestamp()
     )
@@ -76,6 +78,40 @@ def first_differences(template: Template, chat: dict[str, Any], tables: bytes) -
             )
             found[kind] = f"for {sample} it writes {theirs!r} where the runner would write {ours!r}"
     return found
+
+
+def _without_untrusted_marks(chat: Chat, marks: set[str]) -> Chat:
+    """Such marks stay text in the runner, so they differ from `transformers` by design."""
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cleaned(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [cleaned(item) for item in value]
+        if isinstance(value, str):
+            for mark in sorted(marks):
+                value = value.replace(mark, f"{mark[0]} {mark[1:]}")
+        return value
+
+    messages = [cleaned(m) if m["role"] in ("user", "tool") else m for m in chat.messages]
+    return replace(chat, messages=messages, tools=cleaned(chat.tools))
+
+
+def _with_calls_in_content(chat: Chat, traits: Traits) -> Chat:
+    """The history as users of `transformers` must write it, if the template leaves calls out."""
+    form = traits.tools
+    if not traits.forgets_calls or not isinstance(form, ToolFormat):
+        return chat
+
+    def spelt(message: Message) -> Message:
+        lines = [message["content"]] if message["content"] else []
+        for call in message.get("tool_calls", []):
+            function = call["function"]
+            fields = {"name": function["name"], form.arguments_key: function["arguments"]}
+            lines += [form.open, json.dumps(fields, ensure_ascii=False), form.close]
+        return message | {"content": "\n".join(lines)}
+
+    return replace(chat, messages=[spelt(message) for message in chat.messages])
 
 
 def _samples(

@@ -10,6 +10,15 @@ from typing import Any
 from llm.text.chat_template import Chat, Message, MismatchError, Template, conversation
 
 THINK_TAGS = ("<think>", "</think>")
+# With THINK_TAGS, these are the marks that runner_cpp/src/text/chat.cpp knows for every model.
+_TOOL_TAGS = (
+    "<tool_call>",
+    "</tool_call>",
+    "<tool_response>",
+    "</tool_response>",
+    "<tools>",
+    "</tools>",
+)
 
 # Messages that no template holds itself, and that none rewrites.
 _MARKS = [f"90715{i}3" for i in range(8)]
@@ -43,6 +52,11 @@ class Traits:
         """What the model writes within a reply. These mark no turn, wherever else they stand."""
         calls = (self.tools.open, self.tools.close) if isinstance(self.tools, ToolFormat) else ()
         return {*THINK_TAGS, *(self.thinking or ()), *calls}
+
+    @property
+    def marks(self) -> set[str]:
+        """The tags of calls, results and reasoning. From a user or a tool they stay text."""
+        return {*self.reply_tags, *_TOOL_TAGS} - {""}
 
 
 def tool(name: str, description: str, parameter: dict[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,8 @@ _STOCK = re.compile(
     # Mistral
     | \[/?(INST|AVAILABLE_TOOLS|TOOL_(CALLS|RESULTS|CONTENT)|SYSTEM_PROMPT|PREFIX|MIDDLE|SUFFIX
         |IMG(_BREAK|_END)?|control_\d+)\] | <SPECIAL_\d+>
+    # Granite. Its <tools>, <documents> and <schema> are meant to be written in a system prompt.
+    | <\|((start|end)_of_(role|plugin)|unused_\d+)\|> | <think_(on|off)>
     # DeepSeek
     | <｜.+｜>""",
     re.VERBOSE,
@@ -31,14 +33,12 @@ _STOCK = re.compile(
 
 def reserved_ids(traits: Traits) -> list[int]:
     """Added tokens that mark turns but are not flagged as special, as in some fine-tunes."""
-    # Qwen wraps a tool's result in these within a turn, and its users may do the same.
-    ordinary = traits.reply_tags | {"<tool_response>", "</tool_response>"}
     return sorted(
         id
         for id, token in traits.template.tokenizer.added_tokens_decoder.items()
         if not token.special
         and (text := token.content.removeprefix(SYMBOL_MARK)) in traits.frame
-        and text not in ordinary
+        and text not in traits.marks
         and re.fullmatch(r"<.+>|\[.+\]", text)
     )
 

@@ -1,5 +1,5 @@
 // What a template can call: Python's methods, and Jinja's filters and tests. docs/templates.md
-// lists them. All of them keep quoted characters quoted.
+// lists them. All of them keep each character's source.
 #pragma once
 
 #include <string>

@@ -248,8 +248,7 @@ class Evaluator {
     const Value format = arguments.get(0, "format");
     const Text& text = format.text();
     Rendering::count_steps(16 + text.size());
-    const bool quoted = std::any_of(text.begin(), text.end(), [](Char c) { return c.quoted; });
-    return Text(format_date(now_, text.utf8()), quoted);
+    return Text(format_date(now_, text.utf8()), text.source());
   }
 
   const std::tm now_;

@@ -89,7 +89,7 @@ Value with_case(const Text& text, const std::string& name) {
   Text out;
   for (const Char c : text) {
     const bool is_letter = (c.code | 0x20) >= 'a' && (c.code | 0x20) <= 'z';
-    out.add(is_letter ? Char(upper ? c.code & ~0x20 : c.code | 0x20, c.quoted) : c);
+    out.add(is_letter ? Char(upper ? c.code & ~0x20 : c.code | 0x20, c.source) : c);
     upper = all || (words && !is_letter);
   }
   return out;

@@ -78,7 +78,7 @@ struct Printer {
       } else {
         std::snprintf(escape, sizeof escape, "\\U%08x", code);
       }
-      out.add(escape, c.quoted);
+      out.add(escape, c.source);
     }
     out.add(quote);
   }

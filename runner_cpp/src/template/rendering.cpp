@@ -11,8 +11,9 @@ thread_local Rendering* current = nullptr;
 
 }  // namespace
 
-Rendering::Rendering(const std::vector<uint32_t>& printable, size_t steps)
-    : printable_(printable), characters_left_(steps * kCharactersPerStep) {
+Rendering::Rendering(const std::vector<uint32_t>& printable, const std::vector<std::string>& marks,
+                     size_t steps)
+    : printable_(printable), marks_(marks), characters_left_(steps * kCharactersPerStep) {
   current = this;
 }
 
@@ -30,6 +31,11 @@ void Rendering::count_characters(size_t count) {
 bool Rendering::is_printable(uint32_t code) {
   const std::vector<uint32_t>& changes = current->printable_;
   return (std::upper_bound(changes.begin(), changes.end(), code) - changes.begin()) % 2 == 1;
+}
+
+bool Rendering::holds_mark(std::string_view text) {
+  return std::any_of(current->marks_.begin(), current->marks_.end(),
+                     [&](const std::string& mark) { return text.find(mark) != text.npos; });
 }
 
 void fail(const std::string& why) {

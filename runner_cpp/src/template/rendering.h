@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace qnn_llama::jinja {
@@ -18,16 +19,20 @@ inline constexpr int kMaxValueDepth = 80;
 class Rendering {
  public:
   // `printable` holds the code points at which Python's str.isprintable changes, from false.
-  explicit Rendering(const std::vector<uint32_t>& printable, size_t steps = kMaxSteps);
+  // `marks` are those of calls, results and reasoning. Both must outlive this object.
+  Rendering(const std::vector<uint32_t>& printable, const std::vector<std::string>& marks,
+            size_t steps = kMaxSteps);
   Rendering(const Rendering&) = delete;
   ~Rendering();
 
   static void count_characters(size_t count);
   static void count_steps(size_t count) { count_characters(count * kCharactersPerStep); }
   static bool is_printable(uint32_t code);
+  static bool holds_mark(std::string_view text);
 
  private:
   const std::vector<uint32_t>& printable_;
+  const std::vector<std::string>& marks_;
   size_t characters_left_;
 };
 

@@ -39,9 +39,9 @@ void Text::add(Char c) {
   chars_.push_back(c);
 }
 
-void Text::add(std::string_view utf8, bool quoted) {
+void Text::add(std::string_view utf8, Source source) {
   const std::string valid = utf8::repaired(utf8);
-  for (size_t at = 0; at < valid.size();) add(Char(utf8::next(valid, at), quoted));
+  for (size_t at = 0; at < valid.size();) add(Char(utf8::next(valid, at), source));
 }
 
 void Text::add(const Text& other, size_t begin, size_t end) {
@@ -63,8 +63,20 @@ int Text::compare(const Text& other) const {
   return code(*this) - code(other);
 }
 
+Source Text::source(size_t begin, size_t end) const {
+  Source least = Source::kTemplate;
+  for (size_t at = begin; at < std::min(end, size()); ++at) {
+    least = std::max<Source>(least, Source(chars_[at].source));
+  }
+  return least;
+}
+
+// A template that looks for a mark in a user's message would act on a forged one: Qwen3's takes a
+// message between the marks of a result for a tool's, and then keeps earlier reasoning.
 bool Text::has_at(size_t at, const Text& other) const {
-  return at <= size() && matching(*this, at, other) == other.size();
+  if (at > size() || matching(*this, at, other) != other.size()) return false;
+  return source(at, at + other.size()) != Source::kUntrusted ||
+         other.source() == Source::kUntrusted || !Rendering::holds_mark(other.utf8());
 }
 
 size_t Text::find(const Text& other, size_t from) const {

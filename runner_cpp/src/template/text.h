@@ -1,5 +1,5 @@
-// Python's str, in which each character knows whether it is quoted: whether it came from a user or
-// a tool, and so may never be part of a control token.
+// Python's str, in which each character knows its source, which decides the tokens that it may be
+// part of.
 #pragma once
 
 #include <cstdint>
@@ -9,22 +9,28 @@
 
 namespace qnn_llama::jinja {
 
-struct Char {
-  Char(uint32_t code, bool quoted = false) : code(code), quoted(quoted) {}
-  bool is_space() const;  // as str.isspace
-
-  uint32_t code : 31;
-  uint32_t quoted : 1;
+enum class Source : uint32_t {
+  kTemplate,
+  kTrusted,    // a system or assistant message, which spells no control token
+  kUntrusted,  // a user, a tool or a tool's definition, which spells no mark either
 };
 
-// Comparisons ignore what is quoted.
+struct Char {
+  Char(uint32_t code, Source source = Source::kTemplate) : code(code), source(source) {}
+  bool is_space() const;  // as str.isspace
+
+  uint32_t code : 30;
+  Source source : 2;
+};
+
+// Comparisons ignore the source, except that a search finds no mark in untrusted text.
 class Text {
  public:
   static constexpr size_t kNowhere = SIZE_MAX;
 
   Text() = default;
   // Invalid UTF-8 is read as U+FFFD.
-  Text(std::string_view utf8, bool quoted = false) { add(utf8, quoted); }
+  Text(std::string_view utf8, Source source = Source::kTemplate) { add(utf8, source); }
   Text(Text&&) = default;  // and no copies, which would not be counted
   Text& operator=(Text&&) = default;
 
@@ -33,8 +39,11 @@ class Text {
   auto begin() const { return chars_.begin(); }
   auto end() const { return chars_.end(); }
 
+  // The least trusted source among the characters of a range.
+  Source source(size_t begin = 0, size_t end = kNowhere) const;
+
   void add(Char c);
-  void add(std::string_view utf8, bool quoted = false);
+  void add(std::string_view utf8, Source source = Source::kTemplate);
   void add(const Text& other, size_t begin = 0, size_t end = kNowhere);
   Text part(size_t begin, size_t end = kNowhere) const;
 

@@ -46,7 +46,7 @@ Node read_node(const Json& json, size_t& count) {
   if (++count > kMaxNodes) fail_damaged(cat("has more than ", kMaxNodes, " nodes"));
   Node node;
   if (!json.is_array()) {
-    node.value = Value::of_json(json, /*quoted=*/false);
+    node.value = Value::of_json(json, Source::kTemplate);
     if (json.is_string()) node.word = json.string();
     return node;
   }
@@ -66,7 +66,8 @@ Node read_node(const Json& json, size_t& count) {
 
 Node Node::read(const Json& json) {
   const std::vector<uint32_t> unused;
-  const Rendering rendering(unused);
+  const std::vector<std::string> no_marks;
+  const Rendering rendering(unused, no_marks);
   size_t count = 0;
   try {
     return read_node(json, count);

@@ -99,10 +99,10 @@ Value Value::of_float(double value) {
   return result;
 }
 
-Value Value::of_json(const Json& json, bool quoted) {
+Value Value::of_json(const Json& json, Source source) {
   if (json.is_null()) return Value(Type::kNone);
   if (json.is_bool()) return of_bool(json.boolean());
-  if (json.is_string()) return Text(json.string(), quoted);
+  if (json.is_string()) return Text(json.string(), source);
   if (json.is_number()) {
     Value result = of_float(json.number());
     if (!json.is_integer()) return result;
@@ -110,13 +110,13 @@ Value Value::of_json(const Json& json, bool quoted) {
     int64_t whole = 0;
     const auto read = std::from_chars(digits.data(), digits.data() + digits.size(), whole);
     if (read.ec == std::errc()) return of_int(whole);
-    result.chars = Value(Text(digits, quoted)).chars;
+    result.chars = Value(Text(digits, source)).chars;
     return result;
   }
   Values parts;
   for (const Json& part : json.is_array() ? json.array() : json.members()) {
-    if (json.is_object()) parts.push_back(Text(part.key(), quoted));
-    parts.push_back(of_json(part, quoted));
+    if (json.is_object()) parts.push_back(Text(part.key(), source));
+    parts.push_back(of_json(part, source));
   }
   return {json.is_array() ? Type::kList : Type::kDict, std::move(parts)};
 }

@@ -40,7 +40,7 @@ struct Value {
   static Value of_bool(bool value) { return Value(Type::kBool, value); }
   static Value of_int(int64_t value) { return Value(Type::kInt, value); }
   static Value of_float(double value);
-  static Value of_json(const Json& json, bool quoted);
+  static Value of_json(const Json& json, Source source);
   static Value undefined(const Value& name);
 
   bool is(Type other) const { return type == other; }

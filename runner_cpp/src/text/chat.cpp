@@ -4,21 +4,33 @@
 #include "template/evaluate.h"
 #include "template/rendering.h"
 #include "text/chat_layouts.h"
+#include "text/forgotten_calls.h"
 #include "text/utf8.h"
 
 namespace qnn_llama {
 namespace {
 
+using jinja::Source;
 using jinja::Text;
 using jinja::Type;
 using jinja::Value;
 
+// Models share these marks, whether or not export finds them in the template. The other tokens
+// around a tool's result are control tokens or reserved. llm/text/chat_traits.py has the same list.
+constexpr const char* kUsualMarks[] = {"<think>",      "</think>",        "<tool_call>",
+                                       "</tool_call>", "<tool_response>", "</tool_response>",
+                                       "<tools>",      "</tools>"};
+
 // As transformers hands a message to the template: without nulls, and with its reasoning under a
-// second name. Only the role is not quoted, since templates build control tokens from it.
+// second name. The role counts as the template's text, since control tokens are built from it.
 Value message_value(const Json& message) {
+  const std::string& role = message["role"].string();
+  const Source source =
+      role == "system" || role == "assistant" ? Source::kTrusted : Source::kUntrusted;
   jinja::Values pairs;
   const auto set = [&](std::string_view key, const Json& value) {
-    jinja::set_key(pairs, Text(key, /*quoted=*/true), Value::of_json(value, key != "role"));
+    jinja::set_key(pairs, Text(key, source),
+                   Value::of_json(value, key == "role" ? Source::kTemplate : source));
   };
   if (const Json* reasoning = message.find("reasoning_content")) set("thinking", *reasoning);
   for (const Json& field : message.members()) {
@@ -39,14 +51,21 @@ class ChatTemplate {
     }
   }
 
-  ChatText write(const Json& messages, const Json& tools, const ChatOptions& options) const {
-    const jinja::Rendering rendering(printable_);
+  // `forgotten_calls` is the format of calls if the template leaves them out, and else null.
+  ChatText write(const Json& messages, const Json& tools, const ChatOptions& options,
+                 const std::vector<std::string>& marks, const ToolFormat* forgotten_calls) const {
+    const jinja::Rendering rendering(printable_, marks);
     jinja::Variables variables;
-    for (const Json& token : tokens_) variables[token.key()] = Value::of_json(token, false);
+    for (const Json& token : tokens_)
+      variables[token.key()] = Value::of_json(token, Source::kTemplate);
     jinja::Values list;
-    for (const Json& message : messages.array()) list.push_back(message_value(message));
+    for (const Json& message : messages.array()) {
+      list.push_back(forgotten_calls
+                         ? message_value(with_calls_in_content(message, *forgotten_calls))
+                         : message_value(message));
+    }
     variables["messages"] = Value(Type::kList, std::move(list));
-    variables["tools"] = Value::of_json(tools, /*quoted=*/true);
+    variables["tools"] = Value::of_json(tools, Source::kUntrusted);
     variables["documents"] = Value(Type::kNone);
     variables["add_generation_prompt"] = Value::of_bool(options.generation_prompt);
     if (options.thinking) variables["enable_thinking"] = Value::of_bool(*options.thinking);
@@ -56,8 +75,12 @@ class ChatTemplate {
     for (const jinja::Char c : jinja::evaluate(tree, std::move(variables), *options.date)) {
       const size_t at = out.text.size();
       utf8::append(c.code, out.text);
-      if (!c.quoted) continue;
-      if (out.quoted.empty() || out.quoted.back().end != at) out.quoted.push_back({at, at});
+      if (c.source == Source::kTemplate) continue;
+      const bool untrusted = c.source == Source::kUntrusted;
+      if (out.quoted.empty() || out.quoted.back().end != at ||
+          out.quoted.back().untrusted != untrusted) {
+        out.quoted.push_back({{at, at}, untrusted});
+      }
       out.quoted.back().end = out.text.size();
     }
     return out;
@@ -108,21 +131,27 @@ struct ChatFormat::Parts {
     prints_time = has_time_directive(chat.text());
     accepts_system_prompt = chat["system"].boolean();
     has_thinking_switch = chat["thinking_switch"].boolean();
-    if (const Json* marks = chat.find("thinking")) {
-      thinking = {read_mark((*marks)["open"]), read_mark((*marks)["close"])};
+    if (const Json* tags = chat.find("thinking")) {
+      thinking = {read_mark((*tags)["open"]), read_mark((*tags)["close"])};
+      marks.insert(marks.end(), {thinking->open, thinking->close});
     }
     if (const Json& calls = chat["tools"]; calls.is_string()) {
       no_tools = calls.string();
     } else {
       tools = {calls["open"].string(), calls["close"].string(), read_mark(calls["arguments_key"]),
                calls["parallel"].boolean()};
+      if (tools->open.empty() || tools->close.empty()) return;
+      marks.insert(marks.end(), {tools->open, tools->close});
+      const Json* forgets = chat.find("forgets_calls");
+      forgets_calls = forgets && forgets->boolean();
     }
   }
 
   std::optional<ChatTemplate> own;  // one of these two
   std::optional<ChatLayouts> layouts;
   std::vector<int32_t> reserved_ids;
-  bool accepts_system_prompt, has_thinking_switch, prints_time = false;
+  std::vector<std::string> marks{std::begin(kUsualMarks), std::end(kUsualMarks)};
+  bool accepts_system_prompt, has_thinking_switch, prints_time = false, forgets_calls = false;
   std::optional<ThinkingFormat> thinking;
   std::optional<ToolFormat> tools;
   std::string no_tools;  // why there are none
@@ -172,9 +201,11 @@ std::vector<int32_t> ChatFormat::encode(const Tokenizer& tokenizer, const Json& 
     uses_tools |= role == "tool" || has_some(message.find("tool_calls"));
   }
   if (uses_tools) tool_format();  // throws if there is none
-  const ChatText chat = parts_->own ? parts_->own->write(messages, tools, options)
-                                    : parts_->layouts->write(messages.array(), options);
-  return tokenizer.encode_quoted(chat.text, chat.quoted, parts_->reserved_ids);
+  const ToolFormat* forgotten = parts_->forgets_calls ? &*parts_->tools : nullptr;
+  const ChatText chat = parts_->own
+                            ? parts_->own->write(messages, tools, options, parts_->marks, forgotten)
+                            : parts_->layouts->write(messages.array(), options);
+  return tokenizer.encode_quoted(chat.text, chat.quoted, parts_->reserved_ids, parts_->marks);
 }
 
 }  // namespace qnn_llama

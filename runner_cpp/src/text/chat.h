@@ -47,7 +47,9 @@ class ChatFormat {
   ~ChatFormat();
 
   // The ids of `apply_chat_template`, except that control tokens spelt out in a message or a tool
-  // stay text. Messages are as transformers takes them: `role`, `content` (a string or null),
+  // stay text. So do the marks of calls, results and reasoning, but for those in a system or
+  // assistant message. Calls that the template would leave out are written into their message.
+  // Messages are as transformers takes them: `role`, `content` (a string or null),
   // `reasoning_content`, `tool_calls` with arguments as objects, `tool_call_id` and `name`. `tools`
   // is a list, or null. What the template refuses is an Error(Code::kInvalidArgument), and what
   // exceeds its limits an Error(Code::kTooLong).

@@ -103,7 +103,7 @@ class Transcript {
  public:
   explicit Transcript(const std::tm& date) : date_(date) {}
 
-  void add_turn(const Turn& turn, std::string_view message) {
+  void add_turn(const Turn& turn, std::string_view message, bool untrusted) {
     const size_t start = text_.size();
     add_pattern(turn.before);
     if (const auto& cut = turn.reasoning) {
@@ -113,7 +113,7 @@ class Transcript {
         message = strip_left(after_last(message, cut->close), cut->strip);
       }
       if (cut->between) {
-        add_quoted(strip_right(strip_left(thought, cut->strip), cut->strip));
+        add_quoted(strip_right(strip_left(thought, cut->strip), cut->strip), untrusted);
         add_pattern(*cut->between);
       }
     }
@@ -123,7 +123,7 @@ class Transcript {
       text_.resize(kept +
                    strip_right(std::string_view(text_).substr(kept), turn.strip_right).size());
     }
-    add_quoted(message);
+    add_quoted(message, untrusted);
   }
 
   void add_pattern(const std::string& pattern) { text_ += format_date(date_, pattern); }
@@ -131,14 +131,14 @@ class Transcript {
   ChatText finish() { return {std::move(text_), std::move(quoted_)}; }
 
  private:
-  void add_quoted(std::string_view text) {
-    if (!text.empty()) quoted_.push_back({text_.size(), text_.size() + text.size()});
+  void add_quoted(std::string_view text, bool untrusted) {
+    if (!text.empty()) quoted_.push_back({{text_.size(), text_.size() + text.size()}, untrusted});
     text_ += text;
   }
 
   const std::tm date_;
   std::string text_;
-  std::vector<TextRange> quoted_;
+  std::vector<Quote> quoted_;
 };
 
 struct Message {
@@ -228,7 +228,7 @@ ChatText ChatLayouts::write(const std::vector<Json>& given, const ChatOptions& o
   Transcript transcript(*options.date);
   for (size_t i = first; i < messages.size(); ++i) {
     transcript.add_turn(part(layout.turns, turn_name(messages, first, i)),
-                        utf8::repaired(messages[i].text));
+                        utf8::repaired(messages[i].text), /*untrusted=*/messages[i].role == "user");
   }
   const char* suffix = options.generation_prompt ? "_prompt" : "";
   transcript.add_pattern(part(layout.ends, messages.back().role + suffix));

@@ -10,7 +10,7 @@ namespace qnn_llama {
 // A conversation as one text, so that tokens can span a message and the template's own words.
 struct ChatText {
   std::string text;
-  std::vector<TextRange> quoted;  // what users and tools wrote
+  std::vector<Quote> quoted;
 };
 
 // Writes messages whose roles are system, user and assistant.

@@ -14,12 +14,12 @@ namespace {
 // Far more than any context holds, and little enough for 32-bit positions after normalizing.
 constexpr size_t kMaxTextSize = size_t{1} << 28;
 
-using Ranges = std::vector<TextRange>;
+using Ranges = std::vector<Quote>;
 
 // The first of sorted `ranges` that ends after `position`.
 Ranges::const_iterator first_after(const Ranges& ranges, size_t position) {
   return std::partition_point(ranges.begin(), ranges.end(),
-                              [&](TextRange range) { return range.end <= position; });
+                              [&](const Quote& range) { return range.end <= position; });
 }
 
 // Turns positions in a text's bytes into indices of its characters. A position before the previous
@@ -43,8 +43,14 @@ class CharacterCounter {
 class Encoder {
  public:
   Encoder(const TokenTables& tables, std::string_view text, const Ranges& quoted,
-          const std::vector<int32_t>& reserved, std::vector<size_t>* offsets)
-      : tables_(tables), text_(text), quoted_(quoted), reserved_(reserved), offsets_(offsets) {
+          const std::vector<int32_t>& reserved, const std::vector<std::string>& marks,
+          std::vector<size_t>* offsets)
+      : tables_(tables),
+        text_(text),
+        quoted_(quoted),
+        reserved_(reserved),
+        marks_(marks),
+        offsets_(offsets) {
     if (text.size() <= kMaxTextSize) return;
     throw Error(Code::kTooLong,
                 cat("the text has ", text.size(), " bytes, and the limit is ", kMaxTextSize),
@@ -100,12 +106,22 @@ class Encoder {
     const bool prepended = normalized && tables_.has(TokenTables::kPrependMetaspace);
     const auto hidden = [&](int32_t id, TextRange range) -> size_t {
       const bool spaced = prepended && text.substr(range.begin, kMetaspace.size()) == kMetaspace;
-      const auto quote = first_after(quoted, range.begin + (spaced ? kMetaspace.size() : 0));
+      auto quote = first_after(quoted, range.begin + (spaced ? kMetaspace.size() : 0));
       if (quote == quoted.end() || quote->begin >= range.end) return 0;
       const bool is_reserved = std::count(reserved_.begin(), reserved_.end(), id) != 0;
-      return is_reserved || tables_.is_control(id) ? quote->end : 0;
+      if (is_reserved || tables_.is_control(id)) return quote->end;
+      for (; quote != quoted.end() && quote->begin < range.end; ++quote) {
+        if (quote->untrusted) return is_mark(id) ? quote->end : 0;
+      }
+      return 0;
     };
     return split_at_added_tokens(text, tables_.added(normalized), tables_.unicode(), hidden);
+  }
+
+  bool is_mark(int32_t id) const {
+    const std::string_view bytes = tables_.bytes(id);
+    return std::any_of(marks_.begin(), marks_.end(),
+                       [&](const std::string& mark) { return bytes.find(mark) != bytes.npos; });
   }
 
   // Fills `normalized_`, piece by piece so as to learn where the quoted ranges go.
@@ -125,7 +141,7 @@ class Encoder {
     for (auto quote = first_after(quoted_, range.begin);
          quote != quoted_.end() && quote->begin < range.end; ++quote) {
       const size_t begin = advance(quote->begin);
-      normalized_quoted_.push_back({begin, advance(quote->end)});
+      normalized_quoted_.push_back({{begin, advance(quote->end)}, quote->untrusted});
     }
     advance(range.end);
   }
@@ -151,6 +167,7 @@ class Encoder {
   const std::string_view text_;
   const Ranges& quoted_;
   const std::vector<int32_t>& reserved_;
+  const std::vector<std::string>& marks_;
   std::vector<size_t>* const offsets_;  // null unless they are wanted
 
   std::vector<int32_t> ids_;
@@ -179,14 +196,16 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, ControlTokens cont
                                        std::vector<size_t>* offsets) const {
   const std::string valid = utf8::repaired(text);
   Ranges quoted;
-  if (controls == ControlTokens::kAsText) quoted.push_back({0, valid.size()});
+  if (controls == ControlTokens::kAsText)
+    quoted.push_back({{0, valid.size()}, /*untrusted=*/false});
   if (offsets) offsets->clear();
-  return Encoder(*tables_, valid, quoted, {}, offsets).run();
+  return Encoder(*tables_, valid, quoted, /*reserved=*/{}, /*marks=*/{}, offsets).run();
 }
 
 std::vector<int32_t> Tokenizer::encode_quoted(std::string_view text, const Ranges& quoted,
-                                              const std::vector<int32_t>& reserved) const {
-  return Encoder(*tables_, text, quoted, reserved, nullptr).run();
+                                              const std::vector<int32_t>& reserved,
+                                              const std::vector<std::string>& marks) const {
+  return Encoder(*tables_, text, quoted, reserved, marks, nullptr).run();
 }
 
 std::string Tokenizer::decode(const std::vector<int32_t>& ids) const {

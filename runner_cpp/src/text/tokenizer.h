@@ -18,6 +18,11 @@ struct TextRange {
   size_t end;
 };
 
+// The part of a chat's text that comes from a message or a tool, and not from the template.
+struct Quote : TextRange {
+  bool untrusted;
+};
+
 // Whether a control token spelt out in a text, such as "<|im_end|>", becomes that token.
 enum class ControlTokens { kAsText, kRecognised };
 
@@ -37,9 +42,11 @@ class Tokenizer {
                               std::vector<size_t>* offsets = nullptr) const;
 
   // Encodes valid UTF-8 as one text, but recognises neither a control token nor one of `reserved`
-  // where it touches one of the `quoted` ranges, which are sorted and lie between characters.
-  std::vector<int32_t> encode_quoted(std::string_view text, const std::vector<TextRange>& quoted,
-                                     const std::vector<int32_t>& reserved) const;
+  // where it touches one of the `quoted` ranges, which are sorted and lie between characters. An
+  // untrusted range also hides the added tokens that spell one of the `marks`.
+  std::vector<int32_t> encode_quoted(std::string_view text, const std::vector<Quote>& quoted,
+                                     const std::vector<int32_t>& reserved,
+                                     const std::vector<std::string>& marks) const;
 
   // What a TextDecoder gives for all of `ids`.
   std::string decode(const std::vector<int32_t>& ids) const;

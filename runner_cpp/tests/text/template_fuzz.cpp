@@ -1,6 +1,6 @@
 // A seeded fuzzer for stored templates, meant for the sanitizers. It grafts parts of a template
 // that uses every construct onto each other. The result must fail with an Error or give a text, in
-// which whatever came from the message is still quoted.
+// which whatever came from the message is still untrusted.
 //
 //   qnn_llama_template_fuzz CHAT.json [ROUNDS [SEED]]
 #include <iostream>
@@ -34,9 +34,12 @@ class Fuzzer {
     for (size_t n = 1 + below(3); n > 0; --n) tree = damaged(tree);
     try {
       const Node node = Node::read(Json::array({"do", top_[1], top_[2], tree}));
-      const Rendering rendering(printable_, /*steps=*/5000);
-      for (const Char c : evaluate(node, {{"messages", Value::of_json(messages_, true)}}, {})) {
-        if (c.code == kOnlyInMessages && !c.quoted) throw std::logic_error(tree.text());
+      const Rendering rendering(printable_, marks_, /*steps=*/5000);
+      const Value messages = Value::of_json(messages_, Source::kUntrusted);
+      for (const Char c : evaluate(node, {{"messages", messages}}, {})) {
+        if (c.code == kOnlyInMessages && c.source != Source::kUntrusted) {
+          throw std::logic_error(tree.text());
+        }
       }
       return true;
     } catch (const Error&) {
@@ -71,6 +74,7 @@ class Fuzzer {
   const std::vector<Json>& top_;
   const Json messages_ = Json::parse(kMessages), odd_ = Json::parse(kOddConstants);
   const std::vector<uint32_t> printable_ = {' ', 0x7F, 0xA1, 0xAD};
+  const std::vector<std::string> marks_ = {"a,"};
   std::vector<const Json*> donors_;
   std::mt19937 random_;
 };
