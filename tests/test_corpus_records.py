@@ -139,13 +139,47 @@ def test_an_ambiguous_table_is_refused(read, content, message):
         read(content, "a.csv")
 
 
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize(
+    ("above", "title"),
+    [
+        ("sep=,\n", None),
+        ('"SEP=,"\r\n\r\n', None),
+        ("sep=,,,\n", None),
+        ("Support chats\n", "Support chats"),
+        ("Support chats,,\n,,\n", "Support chats"),
+        ("sep=,\nChats, March 2024\nExported,2024-03-01\n", "March 2024"),
+        ("Author,Jane\n\n", "Jane"),
+        ("# written by a script\n", "a script"),
+        ('"Two\nlines",,\n', "lines"),
+        ("Text,,\n", "Text"),
+    ],
+)
+def test_a_header_may_follow_titles_and_excels_separator(read, separator, above, title):
+    content = f'{above}id,text,user_id\n1,"One, two",3\n2,Three,4\n'.replace(",", separator)
+    documents, warnings = read(content, "a.csv")
+    assert documents == [f"One{separator} two", "Three"]
+    assert [title in warning for warning in warnings] == ([True] if title else [])
+
+
+def test_a_table_under_a_title_keeps_its_lines_its_chats_and_its_separator(read):
+    table = "sep=;\nPrompt\nquestion;answer;a, b, c, d\nWhy?;Because.\n"
+    assert read(table * 2, "a.csv")[0] == [(ASKED, SAID)]
+    assert read("sep=\\t\nNotes\ntext\nOne, two\nanswer\n", "a.csv")[0] == ["One, two", "answer"]
+    with pytest.raises(UserError, match="line 5: the row has 3 cells"):
+        read("sep=,\nTitle\nid,text\n1,fine\n2,one, two\n", "a.csv")
+
+
 def test_one_column_may_hold_commas(read):
-    assert read("text\nOne, two\nThree", "a.tsv") == (["One, two", "Three"], [])
+    assert read("text\nOne, two\nThree\t4", "a.tsv") == (["One, two", "Three\t4"], [])
 
 
-def test_a_table_with_no_known_column_is_plain_text(read):
-    documents, (warning,) = read("city,size\nOslo,7", "a.csv")
-    assert documents == ["city,size\nOslo,7"] and "plain text" in warning
+@pytest.mark.parametrize(
+    "table", ["city,size\nOslo,7", "name,type\nid,int\ntitle,text", "1,wish,Hi!\n2,question,Why"]
+)
+def test_a_table_with_no_known_column_is_plain_text(read, table):
+    documents, (warning,) = read(table, "a.csv")
+    assert documents == [table] and "plain text" in warning
 
 
 def test_parquet(tmp_path, read):

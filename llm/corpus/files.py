@@ -11,6 +11,7 @@ from typing import Any
 from llm.base.console import warn
 from llm.base.files import shipped
 from llm.corpus import records, tables
+from llm.corpus.csv_header import find_header
 from llm.corpus.document import Document, Message, digest, plain
 from llm.corpus.json_records import json_records
 from llm.corpus.messages import RecordError, show
@@ -107,12 +108,16 @@ def _documents(path: Path, passage_chars: int) -> Iterator[Document]:
     if suffix in _JSON_SUFFIXES or records.starts_with_one(head):
         return _from_records(json_records(pieces, path), path, "line", passage_chars)
     if suffix in _CSV_SUFFIXES and head.strip():
-        separator, names = tables.csv_header(head)
-        if any(name.lower() in records.FIELDS for name in names):
-            rows = tables.csv_rows(pieces, path, separator)
+        if header := find_header(head):
+            if header.titles:
+                warn(
+                    f"{path}: the columns are named in line {len(header.above) + 1}, so the text "
+                    f"above it is left out: {show(header.titles)}"
+                )
+            rows = tables.csv_rows(pieces, path, header)
             return _from_records(rows, path, "line", passage_chars)
         warn(
-            f"{path} is read as one plain text, since its first line, {show(names)}, names no "
+            f"{path} is read as one plain text, since it starts with no header that names a "
             f"column such as {records.LAYOUTS}"
         )
     return _passages(pieces, passage_chars)

@@ -6,40 +6,35 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from llm.corpus.csv_header import Header, dialect, split
 from llm.corpus.reading import MAX_UNBROKEN
 from llm.errors import UserError
 
 _QUOTING = 'put a cell that holds a separator, a quote or a line break in "", and double its quotes'
 
 
-def csv_header(head: str) -> tuple[str, list[str]]:
-    """The separator and the columns' names, from the first line of `head` that has any."""
-    line = next((line for line in head.split("\n") if line.strip(",;|\t ")), "")
-    separator = max("\t,;|", key=line.count)  # with one column, commas are part of the text
-    return separator, [name.strip(' "') for name in line.split(separator)]
-
-
-def csv_rows(pieces: Iterator[str], path: Path, separator: str) -> Iterator[tuple[int, Any]]:
-    """The first row names the columns. An empty cell is `None`."""
+def csv_rows(pieces: Iterator[str], path: Path, header: Header) -> Iterator[tuple[int, Any]]:
+    """An empty cell is `None`."""
     csv.field_size_limit(MAX_UNBROKEN)
-    spaced = separator != "\t"  # as in: 1, "a, b"
-    reader = csv.reader(_lines(pieces), delimiter=separator, skipinitialspace=spaced, strict=True)
+    lines = itertools.islice(_lines(pieces), len(header.above), None)
+    reader = csv.reader(lines, **dialect(header.separator), strict=True)
+    first_line = line = len(header.above) + 1
+    preamble = [split(text, header.separator) for text in header.above]
     names: list[str] = []
-    line = 1
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells[len(names) :]) and names:
-                raise csv.Error(f"the row has {len(row)} cells, and the header {len(names)}")
-            if not names and any(cells):
+            if not names:
                 names = cells
                 if twice := [n for n in names if n and names.count(n) > 1]:
                     raise UserError(f"{path} has two columns named {twice[0]}", "rename one")
-            elif cells != names:  # files joined with `cat` repeat the header
+            elif cells != names and cells not in preamble:  # files joined with `cat` repeat both
+                if any(cells[len(names) :]):
+                    raise csv.Error(f"the row has {len(row)} cells, and the header {len(names)}")
                 keys = (name or f"column {i}" for i, name in enumerate(names, 1))
                 pairs = zip(keys, itertools.chain(row, itertools.repeat("")), strict=False)
                 yield line, {key: cell if cell.strip() else None for key, cell in pairs}
-            line = reader.line_num + 1
+            line = first_line + reader.line_num
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}", _QUOTING) from None
 
