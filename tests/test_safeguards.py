@@ -1,9 +1,11 @@
 """The user's files and terminal come to no harm, and absurd input is refused."""
 
+import errno
 import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from runner_support import rewritten
@@ -12,8 +14,9 @@ import llm.export
 import llm.info
 from llm.base import cli, console, files
 from llm.errors import UserError
+from llm.pipeline import stages
 from llm.planning.job import plan_job
-from llm.planning.plan import Target
+from llm.planning.plan import Target, check_disk
 from llm.planning.recipe import Recipe, find_recipe
 from llm.qnn.socs import find_soc
 
@@ -36,6 +39,49 @@ def test_another_build_is_not_replaced_without_a_word(
         with pytest.raises(UserError, match=r"(?s)holds an emulator build .* SA8255.*-o x\.pte"):
             plan(**change)
         assert "warning: x.pte holds an emulator build" in plan(**change, output=Path("x.pte"))
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_build_that_appears_during_an_export_is_not_replaced(
+    tiny_pte, tiny_model, tmp_path, monkeypatch, named
+):
+    output = tmp_path / f"{tiny_model().name}.pte"
+    other = rewritten(tiny_pte(), tmp_path / "other.pte", target={"soc": "SM8650"})
+
+    def while_another_export_ends(*arguments, compile=stages.compile_binaries):
+        shutil.copy(other, output)
+        return compile(*arguments)
+
+    monkeypatch.setattr(stages, "compile_binaries", while_another_export_ends)
+    monkeypatch.chdir(tmp_path)
+    options = {"context": 128, "prefill": 32, "calibration_tokens": 2048, "check": False}
+    options |= {"soc": "SA8255", "emulator": True, "scheme": "16a8w"}
+    with pytest.raises(UserError, match=r"(?s)now holds .* for SM8650.*-o and another name"):
+        llm.export.export(tiny_model(), output if named else None, **options)
+    assert output.read_bytes() == other.read_bytes()
+
+
+@pytest.mark.parametrize("in_cache", [False, True])
+def test_a_full_disk_is_named(cache, tmp_path, capsys, in_cache):
+    path = (cache if in_cache else tmp_path) / "x.pte"
+
+    def write():
+        with files.whole(path):
+            raise OSError(errno.ENOSPC, "No space left on device")  # as write() does, with no name
+
+    with pytest.raises(SystemExit):
+        cli.run(write)
+    message = capsys.readouterr().err
+    assert str(path) in message and ("LLM_CACHE_DIR" in message) == in_cache
+
+
+def test_the_cache_is_not_blamed_for_another_disk(cache, monkeypatch):
+    usage = shutil.disk_usage(cache)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    plan = SimpleNamespace(file_bytes=2000, cache_bytes=0)
+    for folder, advice in ((Path("/dev"), "there"), (cache, r"\(.*--clear-cache\)")):
+        with pytest.raises(UserError, match=f"free some space {advice}, or change -o"):
+            check_disk(plan, "x", folder / "x.pte", 0)
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o444, 0o775])

@@ -1,13 +1,13 @@
 """What every command shares: its parser's look, and how it ends."""
 
 import argparse
-import errno
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from llm.base.files import DISK_FULL, cache_folder
 from llm.errors import UserError, printable
 
 
@@ -69,10 +69,18 @@ def run(main: Callable[[], int]) -> NoReturn:
         fix = "use a UTF-8 locale, and names and text that are UTF-8"
         _fail(UserError(f"'{text}' cannot be written as {error.encoding}", fix))
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        fix = "free some space, or move the cache with LLM_CACHE_DIR; finished work is kept"
-        _fail(UserError(str(error), fix if full else ""))
+        _fail(UserError(str(error), _make_room(error) if error.errno in DISK_FULL else ""))
     sys.exit(status)
+
+
+def _make_room(error: OSError) -> str:
+    """The fix for a full disk."""
+    if not (name := error.filename2 or error.filename):  # a copy names its source first
+        return f"free some space on the disk that is full: see df -h . {cache_folder()} $TMPDIR"
+    folder = Path(os.fsdecode(name)).absolute().parent
+    if folder.is_relative_to(cache_folder()):
+        return "free some space, or move the cache with LLM_CACHE_DIR; finished work is kept"
+    return f"free some space on the disk of {folder}, or write to another; finished work is kept"
 
 
 def _fail(error: UserError) -> NoReturn:

@@ -1,6 +1,8 @@
 """Where our files live, how they appear whole or not at all, and their digests."""
 
 import contextlib
+import errno
+import fcntl
 import hashlib
 import os
 import shutil
@@ -13,6 +15,7 @@ import xxhash
 from llm.errors import UserError
 
 PACKAGE = Path(__file__).resolve().parents[1]
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def shipped(name: str) -> Path:
@@ -68,8 +71,23 @@ def whole(path: Path, durable: bool = True) -> Iterator[Path]:
         with contextlib.suppress(FileNotFoundError, PermissionError):  # FAT has no modes
             shutil.copymode(path, partial)
         partial.replace(path)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error  # write() names no file
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes other commands wait, from looking at a file in `folder` until it is replaced."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def digest(path: Path) -> str:

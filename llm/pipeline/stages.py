@@ -33,4 +33,5 @@ def run_stages(job: Job, check: Check | None, strict: bool) -> Manifest:
     accuracy = check(simulation, job.target.soc) if check else None
     guesses = guess_table(quantized)
     binaries = compile_binaries(lowered, job)
-    return assemble(job, simulation, lowered, binaries, text, accuracy, guesses)
+    with job.writing():
+        return assemble(job, simulation, lowered, binaries, text, accuracy, guesses)

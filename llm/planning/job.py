@@ -1,13 +1,14 @@
 """From what the user asked for to a checked plan, before any weight is read."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llm.artifact.manifest import read_manifest
 from llm.artifact.settings import Settings
 from llm.base import console, noise
-from llm.base.files import require_utf8, require_writable
+from llm.base.files import locked, require_utf8, require_writable
 from llm.checkpoint import Checkpoint, open_checkpoint
 from llm.errors import UserError
 from llm.planning.fit import fit
@@ -24,6 +25,19 @@ class Job:
     target: Target
     plan: Plan
     output: Path
+    replaces: str | None = None  # another build in `output`, of which the user has been warned
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """For writing `output`, which another export may have written since this one's plan."""
+        with locked(self.output.parent):
+            other = _other_build(self.output, self.checkpoint.source, self.target)
+            if other and other != self.replaces:
+                raise UserError(
+                    f"{self.output} now holds {other}, which was written while this export ran",
+                    "run it again with -o and another name; finished work is kept",
+                )
+            yield
 
 
 def plan_job(
@@ -36,7 +50,7 @@ def plan_job(
     checkpoint = open_checkpoint(recipe.source)
     files = tuple(path.absolute() for path in calibration)
     require_utf8(checkpoint.source, *files, *recipe.plugins)
-    if output.exists() and (other := _other_build(output, checkpoint.source, target)):
+    if other := _other_build(output, checkpoint.source, target):
         if not named:
             fix = f"name another file with -o, or replace this one with -o {output}"
             raise UserError(f"{output} already holds {other}", fix)
@@ -54,7 +68,7 @@ def plan_job(
         from llm.planning import duration  # which waits for torch
     seconds = duration.seconds(checkpoint.config, settings, plan.workers, duration.trial())
     console.say(f"time       {duration.describe(seconds)} on this computer, if nothing is cached")
-    return Job(recipe.name, checkpoint, settings, files, target, plan, output)
+    return Job(recipe.name, checkpoint, settings, files, target, plan, output, other)
 
 
 def _starts_with_prefix(checkpoint: Checkpoint) -> bool:
@@ -67,7 +81,9 @@ def _starts_with_prefix(checkpoint: Checkpoint) -> bool:
 
 
 def _other_build(path: Path, source: str, target: Target) -> str | None:
-    """What `path` holds, unless that is this model for this target."""
+    """What `path` holds, unless that is nothing, or this model for this target."""
+    if not path.exists():
+        return None
     try:
         old = read_manifest(path)
     except UserError:

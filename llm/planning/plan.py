@@ -161,10 +161,12 @@ def check_disk(plan: Plan, model: str, output: Path, download: int) -> None:
         needed = sum(n for other, n, _ in needs if other.stat().st_dev == folder.stat().st_dev)
         free = shutil.disk_usage(folder).free
         if own and needed > free:
+            holds_cache = folder.stat().st_dev == cache_folder().stat().st_dev
+            how = " (python -m llm.export --clear-cache)" if holds_cache else " there"
             raise UserError(
                 f"the export needs about {size(needed)} on the disk of {folder}, which has "
                 f"{size(free)} free",
-                f"free some space (python -m llm.export --clear-cache), or change {setting}",
+                f"free some space{how}, or change {setting}",
             )
 
 
