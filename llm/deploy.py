@@ -7,14 +7,14 @@ this computer, and are copied there and back.
 import argparse
 import shlex
 import sys
-import tempfile
 from pathlib import Path
 
 from llm import device
 from llm.artifact.manifest import Manifest, read_manifest
-from llm.base import cli, console
+from llm.base import cache, cli, console
 from llm.device.builds import built_for, named_runner, preset_runner
-from llm.device.bundle import SCRIPT, bundle_files, write_bundle
+from llm.device.bundle import SCRIPT, bundle_files
+from llm.device.bundle_folder import write_bundle
 from llm.device.choice import check_platform, choose_device
 from llm.device.platforms import ANDROID, EMULATOR, LINUX, PLATFORMS, Platform
 from llm.device.runner_flags import make_invocation, split_flags
@@ -83,8 +83,8 @@ def main() -> int:
         return 0
     if options.platform:
         parser.error("--platform goes with --bundle; a device tells its own")
-    with tempfile.TemporaryDirectory() as work:
-        call = make_invocation(taken, others, options.pte, Path(work))
+    with cache.scratch() as work:
+        call = make_invocation(taken, others, options.pte, work)
         with device.open_runner(options.pte, options.device, options.runner) as runner:
             if call.stdin and sys.stdin.isatty():
                 console.say("Once the model has loaded, type a message; Ctrl-D ends.")

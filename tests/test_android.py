@@ -3,15 +3,18 @@
 import hashlib
 import os
 import shutil
+import signal
 import zipfile
+from pathlib import Path
 
 import msgspec
 import pytest
-from devices import SETTINGS, require, script
-from runner_support import golden_manifest
+from devices import SETTINGS, deploy, require, script
+from runner_support import golden_manifest, rewritten
 from variant_support import cpu_op_pte
 
 from llm.artifact.manifest import read_manifest
+from llm.base import cache
 from llm.device import maven
 from llm.device.builds import built_for
 from llm.device.bundle import bundle_files
@@ -127,6 +130,24 @@ def test_an_archive_that_will_not_do_is_refused(home, archive, monkeypatch):
 def bundled(pte):
     with bundle_files(pte, read_manifest(pte), ANDROID, None) as files:
         return files
+
+
+def test_a_killed_build_leaves_nothing_once_the_cache_is_used_again(home, monkeypatch):
+    pte = rewritten(
+        Path(__file__).parent / "golden/format1.pte", home / "x.pte", target={"htp": 73}
+    )
+    # CMake's parent is llm.deploy.
+    script(home / "kill", "read -r _ _ _ parent _ < /proc/$PPID/stat; kill -9 $parent $PPID")
+    ndk(home / "Android/Sdk/ndk/27.0.0", "27.0.0", f"execute_process(COMMAND {home}/kill)")
+    for name in QNN:
+        folder = "hexagon-v73/unsigned" if "Skel" in name else "aarch64-android"
+        script(home / "sdk/lib" / folder / name, "\0v2.50.40.260901000000\0")
+    monkeypatch.setenv("QNN_SDK_ROOT", str(home / "sdk"))
+    assert deploy(pte, "--bundle", home / "out", "--platform=android").returncode == -signal.SIGKILL
+    assert list(home.rglob("CMakeFiles"))
+    with cache.scratch() as mine, cache.in_use():
+        assert list(home.glob("cache/scratch-*")) == [mine.parent]
+    assert not list(home.rglob("CMakeFiles"))
 
 
 def test_the_runner_is_built_with_the_ndk_once(home, archive, tiny_pte, monkeypatch, capsys):

@@ -17,7 +17,8 @@ from runner_support import golden_manifest
 from llm.artifact.container import write_container
 from llm.base import native
 from llm.base.elf import read_elf
-from llm.device.bundle import bundle_files, write_bundle
+from llm.device.bundle import bundle_files
+from llm.device.bundle_folder import write_bundle
 from llm.device.platforms import ANDROID, LINUX
 from llm.device.qnn_files import qnn_files
 from llm.errors import UserError
@@ -210,3 +211,85 @@ def test_a_bundle_overwrites_nothing_of_the_users(pte, android_build, use_sdk, t
             with pytest.raises(UserError, match=message):
                 write_bundle(files, folder)
     assert (tmp_path / "run.sh").read_text() == "mine"
+
+
+@pytest.fixture
+def bundle(android_build, use_sdk, tmp_path):
+    """Bundles a new model with this content into `models`, or else the one that is there."""
+    use_sdk("2.49.40")
+
+    def bundle(content=None, name="x.pte", mode=0o644):
+        source = tmp_path / ("fresh" if content else "models") / name
+        if content:
+            source.parent.mkdir(exist_ok=True)
+            source.write_text(content)
+            source.chmod(mode)
+        with bundle_files(source, MANIFEST, ANDROID, android_build) as files:
+            write_bundle(files, tmp_path / "models")
+
+    (tmp_path / "models").mkdir()
+    return bundle
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize("name", ["x.pte", "libQnnHtp.so", "qnn_llama_runner", "run.sh"])
+@pytest.mark.parametrize("bundled_before", [False, True])
+def test_a_file_that_no_bundle_wrote_is_not_replaced(bundle, tmp_path, name, bundled_before):
+    if bundled_before:
+        bundle("first")
+    with (tmp_path / "models" / name).open("a") as file:
+        file.write("mine\n")
+    before = contents(tmp_path / "models")
+    with pytest.raises(UserError, match=f"models/{name} exists, and is not from a bundle"):
+        bundle("second")
+    assert contents(tmp_path / "models") == before
+
+
+@pytest.mark.parametrize("content", [None, "mine"])
+def test_a_model_that_was_in_the_folder_before_stays_the_users(bundle, tmp_path, content):
+    (model := tmp_path / "models/x.pte").write_text("mine")
+    bundle(content)
+    with pytest.raises(UserError, match="not from a bundle"):
+        bundle("second")
+    assert model.read_text() == "mine"
+
+
+def test_a_bundle_is_updated_even_after_an_interruption(bundle, use_sdk, tmp_path, monkeypatch):
+    def interrupt_at_the_model(source, target, copy=shutil.copyfile):
+        if source.suffix == ".pte":
+            raise KeyboardInterrupt
+        copy(source, target)
+
+    bundle("first")
+    bundle("other", name='é "\n.pte')
+    use_sdk("2.50.0")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "copyfile", interrupt_at_the_model)
+        bundle("second")
+    use_sdk("2.51.0")
+    bundle("another", name='é "\n.pte')
+    bundle("third")
+    found = contents(tmp_path / "models")
+    assert (found.pop('é "\n.pte'), found["x.pte"]) == (b"another", b"third")
+    assert found.keys() == OURS | QNN and b"2.51.0" in found["libQnnHtp.so"]
+
+
+def test_a_bundle_with_no_record_is_updated_and_loses_nothing(bundle, use_sdk, tmp_path):
+    bundle("first")
+    script = tmp_path / "models/run.sh"
+    script.write_text(script.read_text().partition("# bundled")[0])
+    bundle("second")
+    use_sdk("2.50.0")
+    bundle("third")
+    (kept,) = script.parent.glob("replaced-*")
+    assert contents(kept) == {"x.pte": b"first"} and contents(script.parent)["x.pte"] == b"third"
+
+
+@pytest.mark.parametrize("modes", [[0o600], [0o640], [0o644], [0o644, 0o600], [0o600, 0o644]])
+def test_a_private_model_stays_private(bundle, tmp_path, modes):
+    for mode in modes:
+        bundle(f"build {mode}", mode=mode)
+    assert (tmp_path / "models/x.pte").stat().st_mode & 0o777 == min(modes)

@@ -23,6 +23,7 @@ from llm.base.files import cache_folder
 from llm.errors import UserError
 
 _LABEL = "model"
+_KEY = "[0-9a-f]" * 32  # as a pattern of file names
 
 
 @dataclass(frozen=True)
@@ -87,31 +88,43 @@ class Shelf:
 
 @contextlib.contextmanager
 def in_use() -> Iterator[None]:
-    """Keeps `clear` away."""
+    """Keeps `clear` away. It first removes the scratch folders of processes that were killed."""
     with _usage_lock() as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
+        _remove_abandoned()
         yield
 
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
-    """An empty folder for files too large for /tmp, which may be memory.
+    """An empty, private folder for work in progress.
 
-    It is on a shelf, so that `clear` finds what a killed process has left.
+    It is in the cache, since /tmp may be memory, and so that a killed process leaves it for no
+    longer than until the cache is next used.
     """
     shelf = Shelf.of("scratch", "(temporary)", uuid.uuid4().hex)
     with in_use(), shelf.locked():
         try:
-            (shelf.folder / "files").mkdir()
+            (shelf.folder / "files").mkdir(0o700)
             yield shelf.folder / "files"
         finally:
             shutil.rmtree(shelf.folder)
 
 
+def _remove_abandoned() -> None:
+    # A shelf gets `files` only once its owner has the lock, which the kernel frees with the owner.
+    for files_folder in cache_folder().glob(f"scratch-{_KEY}/files"):
+        folder = files_folder.parent
+        with contextlib.suppress(OSError), (folder / "lock").open("r+") as lock:
+            if _try_lock(lock, fcntl.LOCK_EX):
+                shutil.rmtree(files_folder)  # first, so that the lock stays if this fails
+                shutil.rmtree(folder)
+
+
 def listing() -> list[tuple[str, Path, int]]:
     """The label, folder and size in bytes of each shelf."""
     shelves = []
-    for folder in cache_folder().glob(f"*-{'[0-9a-f]' * 32}"):
+    for folder in cache_folder().glob(f"*-{_KEY}"):
         if (folder / "lock").exists():  # else it is not ours
             label = Shelf(folder.name).find(_LABEL)
             name = os.fsdecode(label.path.read_bytes()) if label else "(unknown)"

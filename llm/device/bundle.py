@@ -2,15 +2,12 @@
 
 import contextlib
 import shlex
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from llm.artifact.fallbacks import cpu_ops
 from llm.artifact.manifest import Manifest
-from llm.base import cache, console
-from llm.base.files import whole
+from llm.base import cache
 from llm.device.builds import files_of_runner, own_runner
 from llm.device.cross_build import RUNNER
 from llm.device.platforms import ANDROID, EMULATOR, Platform
@@ -18,9 +15,8 @@ from llm.device.qnn_files import qnn_files
 from llm.errors import UserError
 
 SCRIPT = "run.sh"
-EXECUTABLES = (RUNNER, SCRIPT)
+MARK = "# Written by llm.deploy."
 
-_MARK = "# Written by llm.deploy."
 # The DSP loads the skel, and from the system's folders the C++ library that the skel needs.
 _DSP_FOLDERS = (
     "/vendor/dsp/cdsp;/vendor/dsp/cdsp0;/vendor/lib/rfsa/adsp;/system/lib/rfsa/adsp;"
@@ -49,8 +45,8 @@ def bundle_files(
     """Yields the local file for each name in the folder."""
     on_cpu = bool(cpu_ops(manifest)["ops"])
     runner = own_runner(platform, runner, on_cpu)
-    with cache.in_use(), tempfile.TemporaryDirectory() as work:
-        script = Path(work, SCRIPT)
+    with cache.scratch() as work:
+        script = work / SCRIPT
         script.write_text(_script(platform, pte.name), errors="surrogateescape")
         files: dict[str, Path] = {}
         for name, path in (
@@ -68,32 +64,15 @@ def bundle_files(
         yield files
 
 
-def write_bundle(files: dict[str, Path], folder: Path) -> None:
-    """Whatever else the folder holds is left alone."""
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is not a folder", "choose another name for --bundle")
-    script = folder / SCRIPT
-    if script.exists() and _MARK.encode() not in script.read_bytes():
-        raise UserError(f"{script} exists, and is not from a bundle", "choose another folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    needed, free = sum(p.stat().st_size for p in files.values()), shutil.disk_usage(folder).free
-    if needed > free:
-        raise UserError(
-            f"the bundle takes {console.size(needed)}, and {folder} has {console.size(free)} free",
-            "free some space, or choose another folder",
-        )
-    for name, source in files.items():
-        if (folder / name).exists() and (folder / name).samefile(source):
-            continue
-        with whole(folder / name) as partial:
-            shutil.copyfile(source, partial)
-            partial.chmod(0o755 if name in EXECUTABLES else 0o644)
+def mode_of(name: str, source: Path) -> int:
+    """Of a file's copy in a bundle or on a device. Who may not read the source may not read it."""
+    return 0o755 if name in (RUNNER, SCRIPT) else 0o600 | source.stat().st_mode & 0o044
 
 
 def _script(platform: Platform, model: str) -> str:
     shell = "/system/bin/sh" if platform == ANDROID else "/bin/sh"
     return _SCRIPT.format(
-        shell=shell, mark=_MARK, dsp=_DSP_FOLDERS, runner=RUNNER, model=shlex.quote(model)
+        shell=shell, mark=MARK, dsp=_DSP_FOLDERS, runner=RUNNER, model=shlex.quote(model)
     )
 
 

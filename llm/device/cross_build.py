@@ -5,14 +5,13 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
 from llm.base import console, files
-from llm.base.cache import Shelf
+from llm.base.cache import Shelf, scratch
 from llm.base.elf import needed_libraries
 from llm.device import wheels
 from llm.device.platforms import Platform
@@ -35,8 +34,8 @@ def build_runner(platform: Platform, cpu_ops: bool) -> Path:
         listed = shelf.find(_LIST)
         if not (listed and all(map(shelf.find, json.loads(listed.path.read_text())))):
             console.say(f"runner     for {platform}, with {toolchain.title}; it is built only once")
-            with tempfile.TemporaryDirectory(dir=shelf.folder) as work:
-                runner = _build(toolchain, Path(work), shelf.folder / "log")
+            with scratch() as work:
+                runner = _build(toolchain, work, shelf.folder / "log")
                 built = runner_files(runner, [toolchain.executorch])
                 for name, path in built.items():
                     shelf.put(name, partial(shutil.copy, path))

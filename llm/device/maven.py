@@ -4,14 +4,13 @@ import hashlib
 import os
 import shutil
 import subprocess
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from llm.base import console
-from llm.base.cache import Shelf
+from llm.base.cache import Shelf, scratch
 from llm.device.wheels import CACHE_LABEL
 from llm.errors import UserError
 
@@ -48,8 +47,8 @@ def _shelf() -> Shelf:
 
 
 def _obtain(path: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as work:
-        shutil.copyfile(_verified(_local() or _fetch(Path(work))), path)
+    with scratch() as work:
+        shutil.copyfile(_verified(_local() or _fetch(work)), path)
 
 
 def _local() -> Path | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from shlex import quote
 
 from llm.base import console
-from llm.device.bundle import EXECUTABLES
+from llm.device.bundle import mode_of
 from llm.device.probe import Device
 from llm.device.transfer import PARTIAL, md5, send
 from llm.errors import UserError
@@ -32,7 +32,7 @@ def sync(device: Device, files: dict[str, Path]) -> None:
         )
     for name, path in changed.items():
         console.say(f"send       {name} ({console.size(path.stat().st_size)})")
-        mode = "755" if name in EXECUTABLES else "644"
+        mode = f"{mode_of(name, path):o}"
         send(device.link, path, f"{device.folder}/{name}", digests[name], mode)
 
 

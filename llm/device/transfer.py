@@ -6,10 +6,10 @@ file gets its name only once the two agree.
 
 import hashlib
 import shutil
-import tempfile
 from pathlib import Path
 from shlex import quote
 
+from llm.base import cache
 from llm.base.files import whole
 from llm.device.links import Link
 from llm.errors import UserError
@@ -36,8 +36,8 @@ def receive(link: Link, remote: str, local: Path) -> None:
     """A file that is replaced keeps its mode, and a new save is private."""
     *_, theirs = link.shell(f"read {remote}", f"md5sum < {quote(remote)}")
     # adb gives the file a mode of its own, so it arrives in a private folder.
-    with tempfile.TemporaryDirectory() as folder:
-        arrived = Path(folder, "file")
+    with cache.scratch() as folder:
+        arrived = folder / "file"
         link.pull(remote, arrived)
         if not (arrived.is_file() and theirs.startswith(md5(arrived))):
             raise UserError(f"cannot read {remote} on {link.name}: it arrived damaged", link.remedy)

@@ -3,14 +3,13 @@
 import importlib.metadata
 import subprocess
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from llm.base import console
-from llm.base.cache import Shelf
+from llm.base.cache import Shelf, scratch
 from llm.errors import UserError
 
 CACHE_LABEL = "(devices)"  # in the place of a model's name, in the cache's listing
@@ -51,8 +50,8 @@ def _unpacked(requirement: str, platforms: tuple[str, ...], otherwise: str) -> P
 
     def unpack(receipt: Path) -> None:
         console.say(f"download   {requirement}{' for aarch64' if platforms else ''}")
-        with tempfile.TemporaryDirectory(dir=shelf.folder) as work:
-            wheel = _download(requirement, platforms, Path(work), otherwise)
+        with scratch() as work:
+            wheel = _download(requirement, platforms, work, otherwise)
             with zipfile.ZipFile(wheel) as archive:
                 for member in archive.infolist():
                     path = Path(archive.extract(member, folder))
