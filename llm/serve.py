@@ -61,7 +61,7 @@ def main() -> int:
     if args.device and args.backend not in (None, "device"):
         parser.error("--device goes with --backend device")
     options = Options(args.host, args.port, args.api_key, args.allow_host, args.queue)
-    flags, manifest = runner_flags(others), read_manifest(args.pte)
+    flags, manifest = runner_flags(others, options.heartbeat_ms), read_manifest(args.pte)
     backend = choose_backend(args.backend, args.pte, manifest, args.device, flags)
     console.say(f"backend    {backend.name}: {BACKENDS[backend.name]}")
 

@@ -87,7 +87,7 @@ endif()
 
 add_library(qnn_llama_cli OBJECT src/cli/flags.cpp src/cli/main.cpp src/cli/outputs.cpp
   src/cli/report.cpp src/cli/request_lines.cpp src/cli/requests.cpp src/cli/signals.cpp
-  src/cli/text_reader.cpp)
+  src/cli/text_reader.cpp src/cli/heartbeat.cpp)
 target_compile_definitions(qnn_llama_cli PRIVATE QNN_LLAMA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(qnn_llama_cli PUBLIC qnn_llama qnn_llama_text qnn_llama_base)
 target_link_options(qnn_llama_cli PUBLIC -pthread)

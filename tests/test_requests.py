@@ -2,6 +2,7 @@
 
 import json
 import select
+import signal
 import subprocess
 from pathlib import Path
 
@@ -172,6 +173,21 @@ def test_a_line_cancels_the_request_before_it_and_no_other():
             runner.stdin.write(lines.encode())
             assert json.loads(runner.stdout.readline())["choices"][0]["finish_reason"] == reason
     assert runner.returncode == 0
+
+
+def test_the_heartbeat_goes_on_during_a_step_and_ends_a_runner_that_no_one_reads():
+    arguments = command(PTE, "--request", "-", "--json", "--heartbeat", 1)
+    with subprocess.Popen(arguments, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as runner:
+        runner.stdin.write(f"{json.dumps(SHORT | {'stream': True})}\n".encode())
+        lines = [runner.stdout.readline()]
+        while b'"runner"' not in lines[-1]:
+            lines.append(runner.stdout.readline())
+        *chunks, whole = (json.loads(line) for line in lines if line != b"\n")
+        assert streamed(chunks) == message_of(whole)
+        assert b"}\n\n" in b"".join(lines)  # one came between two lines of the reply
+        runner.stdout.close()
+        assert runner.wait() == -signal.SIGPIPE  # with its input still open
+    assert "goes with --json" in refusal(PTE, "--heartbeat", 1, status=2)
 
 
 def test_the_command_prints_a_line_for_each_prompt_of_a_text_request(tmp_path):

@@ -183,17 +183,36 @@ def test_a_board_over_ssh_whose_link_drops(tool_pte, tmp_path, monkeypatch):
             assert refusal(send(server, SHORT)) == (503, "runner_unavailable")
             (tmp_path / "away").rename(tmp_path / "user.pub")
             assert chat(**SHORT).choices == expected
-            assert int(_pending(runner), 16) & 1 << signal.SIGTERM - 1
+            wait_until(lambda: has_ended(runner))
         finally:
-            runner.resume()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                runner.resume()
         runner = psutil.Process(int(pid.read_text()))
     wait_until(lambda: has_ended(runner))
     assert not list(tmp_path.glob("home/.qnn-llm/.*"))
 
 
-def _pending(process):
-    with open(f"/proc/{process.pid}/status") as file:
-        return next(line.split()[1] for line in file if line.startswith("ShdPnd"))
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_killed_server_takes_its_runner_along(tool_pte, tmp_path, monkeypatch, remote):
+    """Neither runner would read the end of its input: one is stopped, and one has a long job."""
+    with contextlib.ExitStack() as stack:
+        flags = ["--device", stack.enter_context(sshd(tmp_path, monkeypatch))] if remote else []
+        server = stack.enter_context(serving(tool_pte, *flags))
+        (runner,) = server.process.children()
+        if remote:
+            (pid,) = tmp_path.glob("home/.qnn-llm/.job-*/.pid")
+            runner = psutil.Process(int(pid.read_text()))
+            work = {"prompt": ["hello"] * 64, "temperature": 1e9, "max_tokens": 200}
+            stack.callback(send(server, work, "/v1/completions").close)
+            wait_for_requests(server, 1)
+        else:
+            runner.suspend()
+        server.process.kill()
+        try:
+            wait_until(lambda: has_ended(runner))
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                runner.kill()
 
 
 def test_many_clients_get_what_each_would_alone():
@@ -233,7 +252,7 @@ def test_a_runner_that_dies_is_replaced(server):
 
     server.process.children()[0].kill()
     wait_until(lambda: answer(send(server, route="/health"))[0] == 503)
-    wait_for_requests(server, 0)
+    wait_until(lambda: answer(send(server, route="/health"))[0] == 200)
 
 
 def test_errors_have_openais_shape(server):
@@ -278,7 +297,6 @@ def test_a_key_from_the_environment_and_ctrl_c(tool_pte):
         wait_for_requests(server, 2)
         server.process.send_signal(signal.SIGINT)
         assert refusal(waiting)[0] == 503
-        runner.resume()
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert server.process.wait() == 130 and has_ended(runner)
@@ -292,7 +310,7 @@ def test_what_cannot_be_served_is_a_clear_error(tool_pte, capsys):
     done = run_command("serve", tool_pte, "--port=0", "--temprature=1", status=1)
     assert "unknown argument '--temprature'" in done.stderr and not done.stdout
     with pytest.raises(UserError, match="takes no --save"):
-        runner_flags(["--system", "--output", "--save", "x"])
+        runner_flags(["--system", "--output", "--save", "x"], 1000)
     with pytest.raises(UserError, match="key is empty"):
         Options("127.0.0.1", 0, "", [], 1)
 

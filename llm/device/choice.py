@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llm.artifact.manifest import Manifest
 from llm.base import console
-from llm.device.links import adb_states, connect, ready_adb
+from llm.device.links import Adb, adb_states, connect, ready_adb
 from llm.device.platforms import EMULATOR, Platform
 from llm.device.probe import Device, probe
 from llm.errors import UserError
@@ -26,7 +26,9 @@ def choose_device(name: str | None, pte: Path, manifest: Manifest) -> Iterator[D
     name = name or os.environ.get("ANDROID_SERIAL")
     with contextlib.ExitStack() as stack:
         if name:
-            device = probe(stack.enter_context(connect(name)))
+            link = stack.enter_context(connect(name))
+            # ssh has time limits of its own, and may be waiting for a password.
+            device = probe(link, _ANSWER_S if isinstance(link, Adb) else None)
             _check(device, pte, manifest)
         else:
             device = _from_pool(pte, manifest)

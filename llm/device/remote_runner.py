@@ -103,7 +103,9 @@ class RemoteRunner:
         script = [
             f"cd {quote(folder)} || exit",
             # After a reboot the number is another process's, which runs in another folder.
-            '[ -f .pid ] && [ "/proc/$(cat .pid)/cwd" -ef . ] && kill "$(cat .pid)" 2>/dev/null; :',
+            '[ -f .pid ] && pid=$(cat .pid) && [ "/proc/$pid/cwd" -ef . ] &&',
+            # A stopped process takes SIGTERM only once it continues.
+            '  kill "$pid" 2>/dev/null && kill -s CONT "$pid" 2>/dev/null; :',
             *(f"[ ! -f ./{quote(name)} ] || echo wrote {i}" for i, name in enumerate(fetch)),
         ]
         written = self._link.shell("end the run", "\n".join(script), _CLEAN_UP_S)

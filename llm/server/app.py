@@ -3,8 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
@@ -18,7 +18,12 @@ from llm.server.options import Options
 from llm.server.queue import Job, Queue
 
 BODY_BYTES = 4 << 20  # QNN_LLAMA_MAX_REQUEST_SIZE
-_BODY_S = 60  # an upload holds a place in the queue
+_BODY_S = 60
+
+
+class _Admitted(NamedTuple):
+    job: Job
+    streaming: bool
 
 
 def make_app(queue: Queue, manifest: Manifest, backend: str, options: Options) -> FastAPI:
@@ -30,9 +35,18 @@ def make_app(queue: Queue, manifest: Manifest, backend: str, options: Options) -
     async def key(request: Request) -> None:
         check_key(request, options)
 
-    async def place() -> AsyncIterator[Job]:
-        with queue.place() as job:
-            yield job
+    def admit(needed: str, foreign: str) -> Callable[[Request], AsyncIterator[_Admitted]]:
+        """A request takes its place only once it is whole, so a slow upload keeps no one out."""
+
+        async def place(request: Request) -> AsyncIterator[_Admitted]:
+            body = await _read(request)
+            streaming = _is_streaming(body, needed, foreign)
+            # JSON has line breaks only as white space. Writing it anew could change its numbers.
+            with queue.place(body.replace(b"\r", b" ").replace(b"\n", b" ")) as job:
+                del body  # the job has its own copy
+                yield _Admitted(job, streaming)
+
+        return place
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(caller)])
     api = APIRouter(prefix="/v1", dependencies=[Depends(key)])
@@ -40,9 +54,11 @@ def make_app(queue: Queue, manifest: Manifest, backend: str, options: Options) -
 
     @app.get("/health")
     async def health() -> Response:
-        if not queue.check():
-            raise ApiError(503, "the runner has ended, and is starting", "runner_unavailable")
-        return JSONResponse({"status": "ok", "backend": backend, "requests": len(queue)})
+        state = {"backend": backend, "requests": len(queue)}
+        if queue.check():
+            return JSONResponse({"status": "ok", **state})
+        error = ApiError(503, "the runner is starting, or does not answer", "runner_unavailable")
+        return JSONResponse({"status": "unavailable", **state, **error.body()}, error.status)
 
     @api.get("/models")
     async def models() -> Response:
@@ -55,16 +71,16 @@ def make_app(queue: Queue, manifest: Manifest, backend: str, options: Options) -
         return JSONResponse(card)
 
     @api.post("/chat/completions")
-    async def chat(request: Request, job: Annotated[Job, Depends(place)]) -> Response:
-        body = await _read(request)
-        streaming = _is_streaming(body, needed="messages", foreign="prompt")
-        return await _answer(request, queue, job, body, streaming)
+    async def chat(
+        request: Request, admitted: Annotated[_Admitted, Depends(admit("messages", "prompt"))]
+    ) -> Response:
+        return await _answer(request, *admitted)
 
     @api.post("/completions")
-    async def text(request: Request, job: Annotated[Job, Depends(place)]) -> Response:
-        body = await _read(request)
-        streaming = _is_streaming(body, needed="prompt", foreign="messages")
-        return await _answer(request, queue, job, body, streaming)
+    async def text(
+        request: Request, admitted: Annotated[_Admitted, Depends(admit("prompt", "messages"))]
+    ) -> Response:
+        return await _answer(request, *admitted)
 
     app.include_router(api)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
@@ -72,12 +88,7 @@ def make_app(queue: Queue, manifest: Manifest, backend: str, options: Options) -
     return app
 
 
-async def _answer(
-    request: Request, queue: Queue, job: Job, body: bytes, streaming: bool
-) -> Response:
-    # JSON has line breaks only as white space. Writing it anew could change a schema's numbers.
-    queue.submit(job, body.replace(b"\r", b" ").replace(b"\n", b" "))
-
+async def _answer(request: Request, job: Job, streaming: bool) -> Response:
     # The status waits for the runner's first line, since that may be a refusal.
     leaving = asyncio.create_task(_notice_leaving(request, job))
     try:

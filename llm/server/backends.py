@@ -20,7 +20,7 @@ BACKENDS = {
     "device": "a phone or a board",
 }
 _SETTINGS = ("--system", "--system_prompt", "--stop")  # of the flags with text or a file
-_OTHER_WORK = ("--model", "--model_path", "--tokenize", "--version")
+_REFUSED = ("--model", "--model_path", "--tokenize", "--version", "--heartbeat")
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,15 @@ class Backend:
     launch: Callable[[], AbstractContextManager[list[str]]]  # the command is good within it
 
 
-def runner_flags(given: Sequence[str]) -> list[str]:
+def runner_flags(given: Sequence[str], heartbeat_ms: int) -> list[str]:
     """Those of a runner that answers each line of its input, and stores no client's text."""
     taken, rest = split_flags(given)
     refused = [flag for flag, _ in taken if flag not in _SETTINGS]
-    refused += [word for word in rest if word.partition("=")[0] in _OTHER_WORK]
+    refused += [word for word in rest if word.partition("=")[0] in _REFUSED]
     if refused:
         raise UserError(f"a server takes no {refused[0]}", "leave it out")
-    return ["--request=-", "--json", *(f"{flag}={value}" for flag, value in taken), *rest]
+    own = ["--request=-", "--json", f"--heartbeat={heartbeat_ms}"]
+    return [*own, *(f"{flag}={value}" for flag, value in taken), *rest]
 
 
 def choose_backend(

@@ -1,4 +1,4 @@
-"""Where the server listens, and whom it lets in."""
+"""Where the server listens, whom it lets in, and its limits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +15,9 @@ class Options:
     key: str | None
     names: Sequence[str]  # of this computer, besides localhost and `host`
     queue: int
+    buffer_bytes: int = 128 << 20  # of unfinished uploads and unread replies, for all clients
+    idle_connections: int = 512  # half of the usual limit on open files
+    heartbeat_ms: int = 1000  # of the runner
 
     def __post_init__(self) -> None:
         # An unset variable in a script would otherwise open the server to all.

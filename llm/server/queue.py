@@ -13,11 +13,10 @@ from llm.server.runner import PROBE, Runner
 
 
 class Job:
-    """A request, and its reply as it comes. That is buffered, so a slow reader delays no one."""
+    """A request, and its reply as it comes."""
 
-    request = b""
-
-    def __init__(self) -> None:
+    def __init__(self, request: bytes) -> None:
+        self.request = request
         self._items: asyncio.Queue[dict[str, Any] | Exception] = asyncio.Queue()
         self.put = self._items.put_nowait
         self.wanted = True
@@ -41,16 +40,14 @@ class Queue:
         return len(self._admitted)
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[Job]:
-        """Lasts from before a body is read until its reply is sent, so it bounds their memory.
-
-        A job that is unfinished by then is dropped, or else cancelled.
-        """
+    def place(self, request: bytes) -> Iterator[Job]:
+        """Queues a request. If it is unfinished when the block ends, it is dropped or cancelled."""
         if len(self) >= self._limit:
             message = f"the server has {self._limit} requests already: try again later"
             raise ApiError(429, message, "rate_limit_exceeded")
-        job = Job()
+        job = Job(request)
         self._admitted.add(job)
+        self._submit(job)
         try:
             yield job
         finally:
@@ -61,16 +58,15 @@ class Queue:
             elif job in self._waiting:
                 self._waiting.remove(job)
 
-    def submit(self, job: Job, request: bytes) -> None:
-        job.request = request
+    def _submit(self, job: Job) -> None:
         self._waiting.append(job)
         self._arrival.set()
 
     def check(self) -> bool:
-        """Whether the runner is ready. If not, this starts it again, as any request would."""
+        """Whether the runner is answering. One that has ended is started again."""
         if not (self._runner.ready or self._running or self._waiting):
-            self.submit(Job(), PROBE)
-        return self._runner.ready
+            self._submit(Job(PROBE))
+        return self._runner.ready and not self._runner.silent
 
     async def work(self) -> None:
         """Runs until it is cancelled, and then fails the jobs that are left."""

@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import ctypes
 import json
+import signal
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import psutil
 
 from llm.base import console
 from llm.device.diagnosis import diagnose
@@ -16,16 +20,23 @@ from llm.server.backends import Backend
 from llm.server.errors import ApiError
 
 PROBE = b'{"prompt": "", "max_tokens": 0}'  # runs no step
-_LONGEST_LINE = 2**31
-_KEPT_CHARS = 2**16  # of the runner's standard error
+_LONGEST_LINE = 2**31  # of the runner's standard error
+_KEPT_CHARS = 2**16  # of the same
 _EXIT_S = 5
+_SILENT_BEATS = 5  # missed in a row, after which /health fails
+_FATAL_BEATS = 30  # missed in a row, after which the runner is replaced
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
 
 
 class Runner:
     """Its failures are UserErrors, after which it is stopped, and can be started again."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, heartbeat_ms: int) -> None:
+        """`heartbeat_ms` is the value of --heartbeat in the backend's command."""
         self._backend, self._remote = backend, backend.name == "device"
+        self._beat_s = heartbeat_ms / 1000
+        self._missed = 0  # heartbeats since the runner last printed anything
         self._process: Process | None = None
         self._loaded = False
         self._errors = ""
@@ -36,6 +47,11 @@ class Runner:
     @property
     def ready(self) -> bool:
         return self._loaded and self._process is not None and self._process.returncode is None
+
+    @property
+    def silent(self) -> bool:
+        """It is stopped, or its link is. A slow step does not delay a heartbeat."""
+        return self._missed >= _SILENT_BEATS
 
     async def start(self) -> None:
         """Returns once the model has loaded."""
@@ -49,8 +65,11 @@ class Runner:
             stderr=PIPE if self._remote else None,
             limit=_LONGEST_LINE,
             start_new_session=True,
+            preexec_fn=_end_with_parent,
         )
-        self._errors = ""
+        self._errors, self._missed = "", 0
+        self._lines: asyncio.Queue[bytes] = asyncio.Queue()
+        self._listening = asyncio.create_task(self._listen(self._process))
         self._watching = asyncio.create_task(self._watch(self._process))
         try:
             await anext(self.answer(PROBE))
@@ -60,9 +79,9 @@ class Runner:
 
     async def answer(self, request: bytes) -> AsyncIterator[dict[str, Any]]:
         """Yields any chunks, and then the whole reply. A refusal is an ApiError."""
-        assert self._process and self._process.stdout
+        assert self._process
         self._send(request)
-        while line := await self._process.stdout.readline():
+        while line := await self._lines.get():
             try:
                 item = json.loads(line.decode(errors="replace"))
             except ValueError:  # a login or a plugin may print too, and a lost link cuts a line
@@ -86,7 +105,8 @@ class Runner:
         if process and process.stdin:
             process.stdin.close()
             with contextlib.suppress(ProcessLookupError):
-                process.terminate()
+                process.kill()  # it has nothing to save, and a stopped process ignores SIGTERM
+            self._listening.cancel()
         with contextlib.suppress(UserError):  # a device that is gone cannot be tidied
             await asyncio.wrap_future(self._launcher.submit(self._launched.close))
         if process:
@@ -95,6 +115,39 @@ class Runner:
     def _send(self, line: bytes) -> None:
         assert self._process and self._process.stdin
         self._process.stdin.write(line + b"\n")
+
+    async def _listen(self, process: Process) -> None:
+        """Queues the lines that are not heartbeats, and an empty one when no more will come."""
+        assert process.stdout
+        # The simulation has no heartbeat until it has loaded its weights.
+        beating, started = self._backend.name != "sim", bytearray()
+        # Missed beats are counted, and not seconds, since the server itself may be suspended.
+        while self._missed < _FATAL_BEATS:
+            try:
+                async with asyncio.timeout(self._beat_s):
+                    piece = await process.stdout.read(2**16)
+            except TimeoutError:
+                self._missed = self._missed + 1 if beating or _is_stopped(process) else 0
+                continue
+            if not piece:
+                break
+            self._missed = 0
+            *ends, rest = piece.split(b"\n")
+            for end in ends:
+                if line := bytes(started + end):
+                    self._lines.put_nowait(line)
+                beating |= not line
+                started.clear()
+            started += rest
+        else:
+            console.warn(self._silence())
+            self._loaded = False
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+        self._lines.put_nowait(b"")
+
+    def _silence(self) -> str:
+        return f"the runner gave no sign of life for {_FATAL_BEATS * self._beat_s:g} s"
 
     async def _watch(self, process: Process) -> None:
         """Until it ends. A device's messages are shown, and kept to explain a failure."""
@@ -112,9 +165,25 @@ class Runner:
         await self._wait()
         status, known = process.returncode, None
         await self.stop()
+        if self._missed >= _FATAL_BEATS:
+            return UserError(self._silence(), "check that nothing stops it, or the link to it")
         if self._remote and status is not None:
             status = remote_status(status)
             known = diagnose(status, self._errors)
         return known or UserError(
             f"the runner ended with status {status}", "see its messages in the server's output"
         )
+
+
+def _end_with_parent() -> None:
+    """The kernel then ends it with a server that is killed, even while it loads or is stopped.
+
+    On a device this ends adb or ssh, and the runner ends when its next heartbeat has no reader.
+    """
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def _is_stopped(process: Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+    return False

@@ -12,6 +12,7 @@ from llm.errors import UserError
 from llm.server.access import warn_if_open
 from llm.server.app import make_app
 from llm.server.backends import Backend
+from llm.server.connections import Connections
 from llm.server.options import Options
 from llm.server.queue import Queue
 from llm.server.runner import Runner
@@ -25,7 +26,7 @@ def serve(backend: Backend, manifest: Manifest, options: Options) -> None:
         # asyncio does this only for its own sockets. Without it, each reply waits for an ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         warn_if_open(listener.getsockname()[0], options.key)
-        asyncio.run(_Server(backend, manifest, options).load_and_serve(listener))
+        asyncio.run(Server(backend, manifest, options).load_and_serve(listener))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -39,14 +40,17 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
     """uvicorn raises its signal again once it has served, so all must end within `shutdown`."""
 
     def __init__(self, backend: Backend, manifest: Manifest, options: Options) -> None:
-        self._runner = Runner(backend)
+        self._runner = Runner(backend, options.heartbeat_ms)
         self._queue = Queue(self._runner, options.queue)
+        self._connections = Connections(options.buffer_bytes, options.idle_connections)
         config = uvicorn.Config(
             make_app(self._queue, manifest, backend.name, options),
+            http=self._connections.protocol(),
+            ws="none",
             lifespan="off",
             log_level="warning",
             timeout_graceful_shutdown=_GRACE_S,
@@ -67,6 +71,10 @@ class _Server(uvicorn.Server):
             address, port, *_ = listener.getsockname()
             console.say("ready      Ctrl-C ends the server. Its base URL:")
             console.show(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+
+    async def on_tick(self, counter: int) -> bool:
+        self._connections.trim()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._working.cancel()  # or uvicorn would wait for every reply in the queue

@@ -119,6 +119,8 @@ const Flag kFlags[] = {
     {"--seed", nullptr, "N", "(default: random)", SET(f.seed = a.whole<uint64_t>(0))},
     {"--json", nullptr, nullptr, "print a line of JSON for each reply",
      SET(f.json = true)},
+    {"--heartbeat", nullptr, "MS", "with --json, print an empty line this often; end if unread",
+     SET(f.heartbeat_ms = a.whole(1))},
     {"--output", "--output_path", "FILE", "also write the replies to a file",
      SET(f.output = a.path())},
     {"--tokenize", nullptr, nullptr, "print the prompt's ids as JSON, and run nothing",
@@ -167,6 +169,7 @@ void check_combination(const Flags& flags) {
   if (flags.has_requests() && !flags.dump_logits.empty()) {
     refuse("--dump-logits does not go with --request", "ask for 'logprobs' in the request");
   }
+  if (flags.heartbeat_ms && !flags.json) refuse("--heartbeat goes with --json");
   check_outputs(flags);
 }
 

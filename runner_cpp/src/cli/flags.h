@@ -35,6 +35,7 @@ struct Flags {
   qnn_llama_options options{};
   bool chat = false;
   bool json = false;
+  int32_t heartbeat_ms = 0;  // 0 for none
   std::string output, dump_logits, save, restore;
 
   std::optional<int32_t> max_tokens, top_k;

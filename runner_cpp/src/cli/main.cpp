@@ -15,6 +15,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "cli/flags.h"
+#include "cli/heartbeat.h"
 #include "cli/npy_writer.h"
 #include "cli/report.h"
 #include "cli/request_lines.h"
@@ -281,6 +282,8 @@ int run(int argc, const char* const* argv) {
     if (flags.help || flags.version) {
       print(flags.help ? Flags::usage() : "qnn_llama_runner " QNN_LLAMA_VERSION "\n");
     } else {
+      std::optional<Heartbeat> heartbeat;
+      if (flags.heartbeat_ms) heartbeat.emplace(flags.heartbeat_ms);
       Command(flags).run();
     }
     return interrupted() ? kInterrupted : 0;

@@ -45,6 +45,8 @@ void handle_signals() {
 
 bool interrupted() { return ctrl_c; }
 
+void quit_for_closed_pipe() { on_signal(SIGPIPE); }
+
 Running::Running(qnn_llama_session* session) { running = session; }
 Running::~Running() { running = nullptr; }
 

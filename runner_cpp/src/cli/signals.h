@@ -11,6 +11,8 @@ namespace qnn_llama {
 void handle_signals();
 // Whether Ctrl-C has been pressed.
 bool interrupted();
+// Ends the process by SIGPIPE, after any file that is being written. Safe in any thread.
+void quit_for_closed_pipe();
 
 // While one lives, Ctrl-C cancels this session's turn.
 struct Running {
