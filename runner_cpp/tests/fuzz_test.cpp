@@ -156,8 +156,9 @@ TEST(fuzz_saved_conversations) {
     const Saved saved = parse_saved(content, "x", model.container.identity, model.manifest,
                                     generator.engine().capacity());
     generator.engine().restore(saved.cached_ids, saved.cache.data());
-    generate(generator, saved.cached_ids);
-    generate(generator, saved.conversation.ids);
+    for (const Ids& ids : {saved.cached_ids, saved.conversation.ids}) {
+      if (!ids.empty()) generate(generator, ids);
+    }
   };
   const std::string content = file.substr(0, file.size() - 8);
   fuzz(content, use);

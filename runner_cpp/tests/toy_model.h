@@ -26,8 +26,8 @@ struct Spec {
   std::vector<int> heads = {1};
   bool chat = false;
   int32_t stop_id = 2;    // the model writes only the letters a to g
-  bool opening = false;   // whether a sequence may start with any token
   bool rescored = false;  // the head then only shows that a letter follows, and its query which
+  bool opening = false;   // whether a sequence may start with any token
 
   std::string body() const;
   std::string manifest() const;
