@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from eval_support import evaluated, reopened
 from quant_support import planted, simulation_of
+from tiny import tiny_checkpoint
 
 from llm.artifact.container import read_trailer
 from llm.errors import UserError
@@ -80,12 +81,48 @@ def test_narrow_activations_get_their_own_setting(tiny_pte):
     assert "--kv-bits 16" in remedy(next(model.graphs.block(1).of("cached")))
 
 
-def test_the_floor_minds_the_cache_and_the_weights(tiny_pte):
+def test_an_8_bit_cache_widens_only_the_narrow_limits(tiny_pte):
     settings = reopened(tiny_pte()).quantized.model.settings
     narrow = replace(settings, kv_bits=8)
-    blocks = replace(narrow, scheme="16a4w", weights={"lm_head": "lpbq32"})
-    channels = replace(blocks, weights={"lm_head": "int4"})
-    assert max_kl(settings) < max_kl(narrow) < max_kl(blocks) < max_kl(channels) <= 1
+    four_bits = [max_kl(replace(own, scheme="16a4w")) for own in (settings, narrow)]
+    assert max_kl(settings) < max_kl(narrow) < four_bits[0] == four_bits[1]
+
+
+def rounding_to_nearest(folder, faulty):
+    def confident(model):
+        model.model.norm.weight *= 1.25
+
+    planted(folder, "qwen3", confident)
+    options = {"weights": {"16a4w": {"layers.*": "int4"}}, "methods": {"gptq": not faulty}}
+    return simulation_of(folder, scheme="16a4w", prefill=32, **options)
+
+
+def keys_that_do_not_fit_the_cache(folder, faulty):
+    planted(folder, "llama", one_huge_key)
+    return simulation_of(folder, scheme="16a4w", methods={"scale_keys": not faulty})
+
+
+def a_range_that_clips(folder, faulty):
+    simulation = simulation_of(tiny_checkpoint(folder), scheme="16a4w")
+    encodings = simulation.encodings.blocks[0]
+    sound = encodings["mlp.down_proj"]
+    encodings["mlp.down_proj"] = replace(sound, scale=sound.scale / (12 if faulty else 1))
+    return simulation
+
+
+@pytest.mark.parametrize(
+    "build", [rounding_to_nearest, keys_that_do_not_fit_the_cache, a_range_that_clips]
+)
+def test_a_degraded_16a4w_build_fails(tmp_path, build):
+    """Each fault leaves a model that still writes text, with a KL under 1."""
+    sound, faulty = (measure(build(tmp_path, on), find_soc("SA8255")) for on in (False, True))
+    assert sound["passed"] and not faulty["passed"] and faulty["kl"] < 1
+
+
+def one_huge_key(model):
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.weight[7::8] *= 30
+        layer.self_attn.q_proj.weight[7::8] /= 30
 
 
 def test_the_verdict_names_the_setting_that_would_gain_the_most(tiny_model, tmp_path):
@@ -95,11 +132,6 @@ def test_the_verdict_names_the_setting_that_would_gain_the_most(tiny_model, tmp_
         windows = read_windows(model, (), window_length(model), 512)
         kl = compare(Reference(model), simulation, windows)["kl"]
         return kl, outlook(simulation, find_soc("SM8650"), windows, kl)
-
-    def one_huge_key(model):
-        for layer in model.model.layers:
-            layer.self_attn.k_proj.weight[7::8] *= 30
-            layer.self_attn.q_proj.weight[7::8] /= 30
 
     folder, options = planted(tmp_path, "llama", one_huge_key), {"methods": {"scale_keys": False}}
     narrow, (standing, best, *_) = verdict(folder, scheme="16a8w", kv_bits=8, **options)

@@ -5,12 +5,10 @@ from typing import Any
 
 from llm.artifact.manifest import Figures
 from llm.artifact.settings import Settings
-from llm.quant.scheme import HEAD
 
-# Several times the KL of a sound build, since models differ that much. A ruined one has 2 or more.
-_MAX_KL = {"16a16w": 0.02, "16a8w": 0.05, "8a8w": 0.2, "16a4w": 0.5}
-_NARROW_CACHE_KL = 0.1
-_PER_CHANNEL_INT4_KL = 0.4
+# At least twice the worst KL that a sound build of a real model has had, since models differ.
+_MAX_KL = {"16a16w": 0.01, "16a8w": 0.03, "8a8w": 0.12, "16a4w": 0.25}
+_NARROW_CACHE_KL = 0.1  # the least limit with an 8-bit cache, which some models' keys fit badly
 
 # HTP agrees with the simulation to 45 dB or more, unless 8-bit tensors blow up the smallest
 # difference in rounding. Then the two part, but stay equally far from float.
@@ -22,14 +20,9 @@ _LOOP = 0.4  # more repetition than in the float model's reply
 
 
 def max_kl(settings: Settings) -> float:
-    """The scheme's floor: a simulation further from float than this is broken."""
+    """A simulation further from float than this is broken."""
     limit = _MAX_KL[settings.scheme]
-    if settings.kv_bits == 8:
-        limit += _NARROW_CACHE_KL
-    weights = settings.weights | ({HEAD: "int8"} if settings.methods.rescore_head else {})
-    if settings.scheme == "16a4w" and "int4" in weights.values():
-        limit += _PER_CHANNEL_INT4_KL
-    return round(limit, 3)
+    return max(limit, _NARROW_CACHE_KL) if settings.kv_bits == 8 else limit
 
 
 def parts_from_simulation(agreement_db: float, loss_db: float, tokens: int) -> bool:
