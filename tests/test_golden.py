@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from eval_support import evaluated
-from runner_support import turns
+from quant_support import float_model
+from runner_support import sqnr, turns
 
+import llm
 from llm.checkpoint import open_checkpoint
 from llm.info import info
 from llm.planning.recipe import read_recipe
@@ -22,15 +25,21 @@ FLAGS = ["--temperature", 0, "--max-tokens", 8, "--repetition-penalty", 1.5]
 
 
 @pytest.mark.parametrize(
-    ("case", "arguments"),
+    ("name", "case", "arguments"),
     [
-        ("fresh", ["--system", "be good", "--prompt", "hello world"]),
-        ("restored", ["--restore", GOLDEN / "format1.chat", "--prompt", "and again"]),
+        ("format1", "fresh", ["--system", "be good", "--prompt", "hello world"]),
+        ("format1", "restored", ["--restore", GOLDEN / "format1.chat", "--prompt", "and again"]),
+        ("format3", "fresh", ["--raw", "--prompt", "hello world"]),
+        (
+            "format3",
+            "restored",
+            ["--raw", "--restore", GOLDEN / "format3.chat", "--prompt", " and again"],
+        ),
     ],
 )
-def test_format_1_gives_the_same_tokens(case, arguments):
-    expected = json.loads((GOLDEN / "format1.json").read_text())[case]
-    (turn,) = turns(GOLDEN / "format1.pte", *arguments, *FLAGS)
+def test_a_file_and_its_save_give_the_same_tokens(name, case, arguments):
+    expected = json.loads((GOLDEN / f"{name}.json").read_text())[case]
+    (turn,) = turns(GOLDEN / f"{name}.pte", *arguments, *FLAGS)
     assert {key: turn[key] for key in expected} == expected
 
 
@@ -70,6 +79,17 @@ def test_format_2_gives_the_same_tokens_and_logits(tmp_path):
     assert np.load(tmp_path / "x.npy")[-1, :32] == pytest.approx(expected["logits"], abs=1e-3)
     found = info(GOLDEN / "format2.pte")
     assert found["format_version"] == 2 and sum(found["parts"].values()) == found["file_bytes"]
+
+
+def test_format_3_opens_raw_text_as_the_float_model_does():
+    """The checkpoint is that of format 1."""
+    ids = json.loads((GOLDEN / "format3.json").read_text())["restored"]["prompt_ids"]
+    ideal = float_model(GOLDEN / "format1-checkpoint")(torch.tensor([ids])).logits[0]
+    with llm.Session(GOLDEN / "format3.pte") as session:
+        assert sqnr(ideal.numpy(), session.logits(ids)) > 30
+    found = info(GOLDEN / "format3.pte")
+    assert found["format_version"] == 3 and found["raw_text"]
+    assert sum(found["parts"].values()) == found["file_bytes"]
 
 
 def test_a_recipe_of_the_first_release_means_the_same(tiny_model):
