@@ -5,9 +5,6 @@
 
 The task is generated: the 225 sums of two numbers from 5 to 19, each with two wrong answers within
 3 of the right one. Nothing is downloaded. FOLDER gets the task and lm-eval's records.
-
-The server starts each prompt with the file's prefix token. For SmolLM2 that is its BOS, which
-lm-eval's `hf` backend adds only if asked, so the float model is scored both ways.
 """
 
 import itertools
@@ -68,11 +65,8 @@ def main(pte: Path, folder: Path, flags: list[str]) -> None:
     source, length = manifest.model.source, max(manifest.recipe.context) - 1
     write_task(folder)
     runs = {}
-    for name, more in (
-        ("transformers, float32", ""),
-        ("the same, with BOS", ",add_bos_token=True"),
-    ):
-        arguments = f"pretrained={source},dtype=float32{more}"
+    for name, more in (("hf, its defaults", ""), ("hf, float32", ",dtype=float32")):
+        arguments = f"pretrained={source}{more}"
         runs[name] = score(folder, "hf", arguments, "--device=cpu", "--batch_size=16")
     with serving(pte, *flags) as server:
         arguments = f"base_url={server.url}/completions,model={source},max_length={length}"

@@ -1,6 +1,7 @@
 """An assistant that runs a small house by calling tools.
 
-python examples/assistant.py qwen3-0.6b.pte --backend sim --prompt "Is it warm in the kitchen?"
+python -m llm.export granite-4.0-350m
+python examples/assistant.py granite-4.0-350m.pte --backend sim --prompt "Is the kitchen warm?"
 """
 
 import argparse

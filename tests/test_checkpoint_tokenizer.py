@@ -11,11 +11,12 @@ from sentencepiece import SentencePieceProcessor
 from text_support import PIPELINES, Driver, mixed_text
 from tiny import CHATML, TOKENS, tiny_model, tiny_text, tiny_tokenizer
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from llm.checkpoint import open_checkpoint, timed_tokenizer
 from llm.corpus.rendering import encode
 from llm.errors import UserError
-from llm.text.chat import chat_traits
+from llm.text.chat import bos_id, chat_traits
 from llm.text.controls import with_turn_ends
 
 RNG = random.Random(0)
@@ -76,6 +77,17 @@ def test_sentencepiece_decides_where_only_its_model_is_there(tmp_path):
     write(tmp_path, added_tokens_decoder={600: {"content": "<far>"}})
     with pytest.raises(UserError, match="'<far>' the id 600"):
         open_checkpoint(str(tmp_path)).tokenizer()
+
+
+@pytest.mark.parametrize("settings", [{"add_bos_token": True}, {"add_bos_token": False}], ids=str)
+def test_a_sentencepiece_model_gets_the_bos_that_transformers_adds(tmp_path, settings):
+    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_bytes())
+    write(tmp_path, tokenizer_class="LlamaTokenizer", **settings)
+    reference = AutoTokenizer.from_pretrained(tmp_path)
+    first = reference("the").input_ids[0]
+    expected = first if first == reference.bos_token_id else None
+    assert (expected is not None) == settings["add_bos_token"]
+    assert bos_id(open_checkpoint(str(tmp_path)).tokenizer()) == expected
 
 
 SYMBOLS = [

@@ -131,7 +131,8 @@ def test_the_default_qwen_build_suits_a_phone_and_a_laptop():
 
 
 # What real exports came to: the file and QnnSystem's sum for SM8650, and `llm.bench`'s peak memory
-# for SA8255. None had an opening step. The device builds had steps of 1, 8 and 128 tokens at three contexts.
+# for SA8255. None had an opening step. The device builds had steps of 1, 8 and 128 tokens at
+# three contexts.
 @pytest.mark.parametrize(
     ("config", "options", "file_bytes", "device_bytes", "host_bytes"),
     [
