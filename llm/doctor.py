@@ -118,8 +118,8 @@ def check_compile(work: Path) -> str:
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>")
     wrapped.save_pretrained(work / "tiny")
     with torch.no_grad():
-        logits = model(torch.tensor([[end, *tokenizer.encode(_PROMPT).ids]])).logits
-    np.save(work / "float.npy", logits[0, 1:].numpy())
+        logits = model(torch.tensor([tokenizer.encode(_PROMPT).ids])).logits
+    np.save(work / "float.npy", logits[0].numpy())
 
     cache, os.environ["LLM_CACHE_DIR"] = cache_folder(), str(work / "cache")
     try:
