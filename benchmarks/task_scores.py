@@ -67,7 +67,7 @@ def main(pte: Path, folder: Path, flags: list[str]) -> None:
     runs = {}
     for name, more in (("hf, its defaults", ""), ("hf, float32", ",dtype=float32")):
         arguments = f"pretrained={source}{more}"
-        runs[name] = score(folder, "hf", arguments, "--device=cpu", "--batch_size=16")
+        runs[name] = score(folder, "hf", arguments, "--device=cpu")
     with serving(pte, *flags) as server:
         arguments = f"base_url={server.url}/completions,model={source},max_length={length}"
         served = runs["through the server"] = score(folder, "local-completions", arguments)
