@@ -1,8 +1,9 @@
-import functools
 import os
 import signal
 
+import portalocker
 import pytest
+import xxhash
 from tiny import tiny_checkpoint
 from tool_support import export_tool_model
 
@@ -12,28 +13,55 @@ from llm.export import export
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """The folder of the whole run. With pytest-xdist, each worker has its own inside it."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
-    """No test touches the user's cache."""
-    folder = tmp_path_factory.mktemp("cache")
+def cache(run_folder):
+    """All workers share it. No test touches the user's cache."""
+    (folder := run_folder / "cache").mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(os.environ, "LLM_CACHE_DIR", str(folder))
+        patch.setenv("LLM_CACHE_DIR", str(folder))
         yield folder
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    """The folder of a tiny checkpoint, made once for each set of arguments."""
+def made_once(run_folder, cache):
+    """`made_once(name, key, make)` is a folder that `make(folder)` has filled, in any worker."""
+    environment = {"LLM_CACHE_DIR": str(cache), "HOME": os.environ.get("HOME", str(run_folder))}
 
-    @functools.cache
-    def make(family, **overrides):
-        return tiny_checkpoint(tmp_path_factory.mktemp(family), family, **overrides)
+    def made(name, key, make):
+        folder = run_folder / f"{name}-{xxhash.xxh32_hexdigest(repr(key).encode())}"
+        with open(f"{folder}.lock", "a") as lock, pytest.MonkeyPatch.context() as patch:
+            portalocker.lock(lock, portalocker.LOCK_EX)
+            if not os.path.getsize(lock.name):
+                for variable, value in environment.items():  # the test that asks may have its own
+                    patch.setenv(variable, value)
+                folder.mkdir(exist_ok=True)
+                make(folder)
+                lock.write("made")
+        return folder
 
-    return lambda family="llama", **overrides: make(family, **overrides)
+    return made
 
 
 @pytest.fixture(scope="session")
-def tiny_pte(tmp_path_factory, tiny_model):
+def tiny_model(made_once):
+    """The folder of a tiny checkpoint, made once for each set of arguments."""
+
+    def make(family="llama", **overrides):
+        key = sorted(overrides.items())
+        return made_once(family, key, lambda folder: tiny_checkpoint(folder, family, **overrides))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_pte(made_once, tiny_model):
     """An emulator build of a tiny checkpoint, made once for each set of `export`'s arguments."""
     defaults = {
         "soc": "SA8255",
@@ -43,18 +71,16 @@ def tiny_pte(tmp_path_factory, tiny_model):
         "calibration_tokens": 2048,
         "check": False,
     }
-    built = {}
 
-    def make(family="llama", scheme="16a8w", **options):
-        key = repr((family, scheme, sorted((defaults | options).items())))
-        if key not in built:
-            output = tmp_path_factory.mktemp("pte") / f"{family}-{scheme}.pte"
-            built[key] = export(tiny_model(family), output, scheme=scheme, **defaults | options)
-        return built[key]
+    def make(family="llama", scheme="16a8w", **given):
+        name, options = f"{family}-{scheme}.pte", defaults | given | {"scheme": scheme}
+        key = family, sorted(options.items())
+        source = tiny_model(family)
+        return made_once("pte", key, lambda folder: export(source, folder / name, **options)) / name
 
     return make
 
 
 @pytest.fixture(scope="session")
-def tool_pte(tmp_path_factory):
-    return export_tool_model(tmp_path_factory.mktemp("tools"))
+def tool_pte(made_once):
+    return made_once("tools", (), export_tool_model) / "x.pte"

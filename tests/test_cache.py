@@ -119,7 +119,7 @@ def test_two_exports_at_once_and_then_damaged_entries(folder, expected, empty, t
 def test_another_soc_or_context_only_recompiles(folder, empty, tmp_path):
     export(folder, tmp_path / "x.pte", **OPTIONS)
     export(folder, tmp_path / "x.pte", **OPTIONS | {"soc": "SM8750", "context": [32, 128]})
-    assert stages(empty) == ["graphs"] * 4 + ["ranges", "weights"]
+    assert stages(empty) == ["graphs"] * 4 + ["opening", "ranges", "weights"]
 
 
 def test_whatever_the_weights_depend_on_misses(folder, tiny_model, empty, tmp_path, monkeypatch):
@@ -239,7 +239,7 @@ def test_clearing_spares_other_files_and_work_in_progress(folder, empty):
     simulation_of(folder, calibration_tokens=256)
     (empty / "mine.txt").write_text("not the kit's")
     sizes = [size for model, _, size in shelves.listing() if model == "tiny"]
-    assert len(sizes) == 2
+    assert len(sizes) == 3
     with shelves.in_use(), pytest.raises(UserError, match="using the cache"):
         shelves.clear()
     assert shelves.clear("another") == 0

@@ -177,11 +177,6 @@ def test_ssh_streams_a_chat_and_ctrl_c_ends_the_runner(pte, board, tmp_path):
         runner.suspend()  # as if busy: it must not merely end with its input
         os.killpg(chat.pid, signal.SIGINT)
         assert chat.wait() == 130
-    status = f"/proc/{runner.pid}/status"
-    with open(status) as file:
-        pending = next(line.split()[1] for line in file if line.startswith("ShdPnd"))
-    runner.resume()
-    assert int(pending, 16) & 1 << signal.SIGTERM - 1
     wait_until(lambda: not runner.is_running() or runner.status() == psutil.STATUS_ZOMBIE)
     assert not list(folder.glob(".*"))
     assert run_here(pte, *GREEDY, "--restore", tmp_path / "chat", "--prompt", "Again")

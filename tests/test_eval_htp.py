@@ -7,6 +7,7 @@ from quant_support import simulated_logits
 from tiny import TOKENS
 
 from llm.errors import UserError
+from llm.export import export
 from llm.quality import host
 from llm.quality.generation import make_prompts
 
@@ -46,8 +47,10 @@ def test_a_file_that_computes_something_else_has_a_lowering_fault(tiny_pte, tmp_
     assert [miss.split()[0] for miss in result["missed"]] == ["--min-agreement"] * 2 + ["--strict:"]
 
 
-def test_a_device_build_runs_as_its_emulator_twin(tiny_pte, capfd, cache):
-    build = tiny_pte(emulator=False, context=(64, 128))
+def test_a_device_build_runs_as_its_emulator_twin(tiny_model, capfd, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLM_CACHE_DIR", str(cache := tmp_path / "cache"))
+    options = {"context": (64, 128), "prefill": 32, "calibration_tokens": 2048, "check": False}
+    build = export(tiny_model(), tmp_path / "x.pte", soc="SA8255", scheme="16a8w", **options)
     result = on_htp(capfd, build, "--min-agreement", 45)
 
     assert result["twin"] and "emulator twin" in result["stderr"] + result["title"]

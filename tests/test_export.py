@@ -31,8 +31,8 @@ CASES = [
 
 
 def htp_logits(pte, tmp_path, ids, step):
-    arguments = ["--ids-file", ids_file(tmp_path, ids), "--max-tokens", 0, "--step-tokens", step]
-    run(pte, *arguments, "--dump-logits", tmp_path / "logits.npy")
+    arguments = ["--ids-file", ids_file(tmp_path, [START_OF_TURN, *ids]), "--max-tokens", 0]
+    run(pte, *arguments, "--step-tokens", step, "--dump-logits", tmp_path / "logits.npy")
     return np.load(tmp_path / "logits.npy")
 
 
@@ -54,8 +54,10 @@ def test_both_graphs_follow_transformers_and_the_simulation(
 
 def test_greedy_tokens_are_the_simulations(tiny_pte, tmp_path):
     pte = tiny_pte()
-    arguments = ["--ids-file", ids_file(tmp_path, IDS[:5]), "--temperature", 0, "--max-tokens", 10]
-    reply = turns(pte, *arguments)[0]["output_ids"]
+    prompt = ids_file(tmp_path, [START_OF_TURN, *IDS[:5]])
+    reply = turns(pte, "--ids-file", prompt, "--temperature", 0, "--max-tokens", 10)[0][
+        "output_ids"
+    ]
     rows = simulated_logits(reopened(pte), IDS[:5] + reply)[4:-1, :TOKENS]
     assert len(reply) == 10
     assert (rows.max(1) - rows[range(10), reply]).max() < 0.02
@@ -100,7 +102,8 @@ def test_executorch_itself_reads_the_program(tiny_pte):
 
     program = deserialize_pte_binary(tiny_pte().read_bytes()).program
     methods = {plan.name for plan in program.execution_plan}
-    assert methods == {"embed_1", "embed_32", "shard0_1_128", "shard0_32_128", "head_1", "head_32"}
+    steps = {"shard0_1_128", "shard0_32_128", "shard0_opening"}
+    assert methods == {"embed_1", "embed_32", *steps, "head_1", "head_32"}
 
 
 def unknown_op():

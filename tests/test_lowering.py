@@ -40,7 +40,7 @@ def built(tmp_path, family, hazard, scheme="16a16w", check=False, config=None, *
 
 def emulated(pte, ids, step_tokens=32):
     with llm.Session(pte, step_tokens=step_tokens) as session:
-        return session.logits(ids)
+        return session.logits([START_OF_TURN, *ids])
 
 
 def test_every_rule_follows_the_simulation_over_extreme_encodings():

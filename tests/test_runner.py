@@ -72,7 +72,7 @@ def test_the_reply_alone_is_on_stdout_and_qnn_is_silent(pte):
 
 @pytest.mark.parametrize(("length", "step"), [(128, 32), (34, 1), (70, 4), (100, None)])
 def test_dumped_logits_match_transformers(varied_pte, float_logits, tmp_path, length, step):
-    arguments = ["--ids-file", ids_file(tmp_path, IDS[1:length]), "--max-tokens", 0]
+    arguments = ["--ids-file", ids_file(tmp_path, IDS[:length]), "--max-tokens", 0]
     arguments += ["--step-tokens", step] if step else []
     (turn,) = turns(varied_pte, *arguments, "--dump-logits", tmp_path / "logits.npy")
     assert turn["prompt_ids"] == IDS[:length] and turn["output_ids"] == []

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from devices import require
 from runner_support import refusal, turns
+from tiny import START_OF_TURN
 
 import llm
 from llm.base.native import library_path
@@ -195,7 +196,8 @@ def test_a_file_runs_in_stock_executorch_with_our_op_linked_twice(tiny_pte, tmp_
     libraries = [tmp_path / "build/libapp.so", library_path()]
     call(sys.executable, "-c", IN_STOCK_EXECUTORCH, tiny_pte(), tmp_path / "y.npy", *libraries)
     with llm.Session(tiny_pte(), step_tokens=1) as session:
-        np.testing.assert_array_equal(np.load(tmp_path / "y.npy").ravel(), session.logits([42])[0])
+        (expected,) = session.logits([START_OF_TURN, 42])
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy").ravel(), expected)
 
 
 def test_of_our_code_the_library_exports_only_its_api():

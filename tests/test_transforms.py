@@ -73,7 +73,7 @@ def test_the_hadamard_product_runs_on_htp_at_any_width(tiny_model, tmp_path, wid
     recipe.write_text(f"source = '{folder}'\nscheme = '16a8w'\n[methods]\nrotate_mlp = true\n")
     options = {"context": 64, "calibration_tokens": 1024, "check": False, "strict": True}
     with llm.Session(export(recipe, tmp_path / "x.pte", **options)) as session:
-        logits = session.logits(IDS[:32])
+        logits = session.logits([START_OF_TURN, *IDS[:32]])
     assert sqnr(float_logits(folder, START_OF_TURN, IDS[:32]), logits) > 30
 
 
@@ -155,7 +155,7 @@ def test_htp_adds_key_biases_in_the_hundreds(tmp_path, scheme):
     options = {"context": 128, "prefill": 32, "calibration_tokens": 2048, "check": False}
     pte = export(folder, tmp_path / "x.pte", soc="SA8255", emulator=True, scheme=scheme, **options)
     with llm.Session(pte) as session:
-        logits = session.logits(IDS[:32])
+        logits = session.logits([START_OF_TURN, *IDS[:32]])
     assert (
         sqnr(float_logits(folder, START_OF_TURN, IDS[:32]), logits)
         > {"16a8w": 28, "8a8w": 20}[scheme]
