@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         "--soc", metavar="NAME", help="default: the attached device's, else SM8650 for the emulator"
     )
     add("--emulator", action="store_true", help="make a file that also loads on this computer")
-    add("--scheme", choices=SCHEMES, help="default: 16a8w, and 16a4w from 0.5B parameters")
+    add("--scheme", choices=SCHEMES, help="default: 16a8w, and 16a4w from 0.45 B parameters")
     add("--checkpoint", metavar="PATH", help="other weights for the recipe")
     add("--context", type=_lengths, metavar="N[,N...]", help="context lengths in tokens")
     add("--prefill", type=cli.positive, metavar="N", help="tokens in a chunk of the prompt")
@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     cli.add_calibration(add)
     add("--calibration-tokens", type=cli.positive, metavar="N", help="how much of the text to use")
-    add("--effort", choices=EFFORTS, help="high rounds the weights better, and takes much longer")
+    add("--effort", choices=EFFORTS, help="high adds calibration text that the model writes")
     add("--no-check", dest="check", action="store_false", help="skip the accuracy check")
     add = parser.add_argument_group("blocks and ops of your own").add_argument
     add("--block", metavar="NAME", help="a block that a plugin registers")

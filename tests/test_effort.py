@@ -1,6 +1,5 @@
-"""`--effort high`: the text that the model writes, and rounding with output-side Hessians."""
+"""`--effort high`: the calibration text that the model writes."""
 
-import functools
 import json
 import shutil
 from dataclasses import replace
@@ -14,21 +13,14 @@ import llm
 from llm.checkpoint import open_checkpoint
 from llm.errors import UserError
 from llm.pipeline.batch import Batch, Copy
-from llm.pipeline.gradients import output_hessians
 from llm.pipeline.model import Model
 from llm.pipeline.quantize import quantize
-from llm.pipeline.sweep import load
 from llm.pipeline.write import draw, write
 from llm.planning.effort import plan_effort
 from llm.planning.plan import Target, make_plan
 from llm.planning.recipe import Recipe
 from llm.planning.settings import settle
 from llm.qnn.socs import find_soc
-from llm.quant.rounding import round_matrix
-from llm.quant.scheme import WEIGHT_FORMATS
-from llm.quant.transforms.rotate_mlp import rotate_mlp
-from llm.quant.weights import dequantize
-from llm.quant.yaqa import output_hessian, round_in_groups, up_hessian
 
 SOC = find_soc("SA8255")
 SHORT = {"max_position_embeddings": 48}  # so that writing takes few steps
@@ -110,90 +102,12 @@ def test_an_empty_cache_gets_the_same_weights_again(short, tmp_path, monkeypatch
     assert [entry.digest for entry in quantize(model_of(short)).entries] == first
 
 
-def gradient_of_a_sum(prepared, x, seed):
-    return torch.ones_like(x)
-
-
-def test_each_batch_draws_its_own_tokens(short, monkeypatch):
-    monkeypatch.setattr("llm.pipeline.gradients._TOGETHER", 1)
-    ids = torch.randint(500, (1, 20), generator=torch.Generator().manual_seed(0)).tolist()
-    once, twice = (load(output_hessians(model_of(short), ids * n)[0]) for n in (1, 2))
-    for name, hessian in once.items():
-        assert (twice[name] - 2 * hessian).norm() > 0.1 * hessian.norm()
-
-
-def test_output_hessians_sum_over_all_batches(short, monkeypatch):
-    monkeypatch.setattr("llm.pipeline.gradients.head_gradient", gradient_of_a_sum)
-    monkeypatch.setattr("llm.pipeline.gradients._TOGETHER", 2)
-    ids = torch.randint(500, (3, 20), generator=torch.Generator().manual_seed(0)).tolist()
-    whole, first, rest = (
-        load(output_hessians(model_of(short), part)[0]) for part in (ids, ids[:2], ids[2:])
-    )
-    for name, hessian in whole.items():
-        assert (first[name] + rest[name] - hessian).norm() < 1e-2 * hessian.norm()
-
-
-def test_output_hessians_match_the_gradients_of_transformers(short, monkeypatch):
-    """With the sum of the last block's outputs in place of drawn tokens' likelihood."""
-    monkeypatch.setattr("llm.pipeline.gradients.head_gradient", gradient_of_a_sum)
-    model = model_of(short, methods={"rotate_residual": False})
-    ids = torch.randint(500, (3, 20), generator=torch.Generator().manual_seed(0))
-    found = load(output_hessians(model, ids.tolist())[0])
-
-    reference, seen = float_model(short).requires_grad_().model, {}
-    for name in found:
-        keep = functools.partial(lambda name, _, __, y: seen.update({name: y}), name)
-        reference.layers[0].get_submodule(name).register_forward_hook(keep)
-    reference.norm = torch.nn.Identity()
-    y = reference(torch.nn.functional.pad(ids, (1, 0), value=START_OF_TURN)).last_hidden_state
-    gradients = torch.autograd.grad(y[:, 1:].sum(), list(seen.values()))
-    assert len(seen) == 4
-    for name, g in zip(seen, gradients, strict=True):
-        layer = reference.layers[0]
-        weight = layer.get_submodule(name).weight.detach()
-        if name.endswith(("q_proj", "k_proj")):
-            weight = weight * layer.input_layernorm.weight.detach()
-        ideal = output_hessian(name, weight, g[:, 1:].flatten(0, 1), model.config.head_dim)
-        assert (found[name] - ideal).norm() < 0.05 * ideal.norm()
-
-
-@pytest.mark.parametrize("rotated", [False, True])
-def test_up_projs_hessian_is_that_of_every_gate_with_every_gradient(rotated):
-    noise = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    up, down, gates, at_down = noise(192, 16), noise(16, 192), noise(30, 192), noise(20, 16)
-    outputs = torch.zeros(30, 20, 192, requires_grad=True)
-    ((gates[:, None] * outputs) @ down.T * at_down).sum().backward()
-    relative = outputs.grad.flatten(0, 1) * up.norm(dim=1)
-    ideal = relative.T @ relative
-
-    weights = {"mlp.up_proj.weight": up, "mlp.down_proj.weight": down}
-    if rotated:
-        rotate_mlp(weights)
-    (found,) = up_hessian(weights, gates.T @ gates, (at_down.T @ at_down)[None])
-    assert (found - ideal).norm() < 1e-4 * ideal.norm()
-
-
-@pytest.mark.parametrize("format", ["int4", "lpbq32", "int8"])
-@pytest.mark.parametrize("name", ["self_attn.k_proj", "mlp.down_proj"])
-def test_groups_move_errors_away_from_the_gradients(name, format):
-    noise = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    weight, gradients = noise(96, 64), noise(500, 4) @ noise(4, 96) + 0.3 * noise(500, 96)
-    weight[5] = 0  # as in a pruned model
-    round_rows = functools.partial(round_matrix, format=WEIGHT_FORMATS[format])
-    hessian = output_hessian(name, weight, gradients, 32)
-    plain, grouped = (
-        (gradients @ (dequantize(**stored) - weight)).square().sum()
-        for stored in (round_rows(weight), round_in_groups(name, weight, hessian, round_rows))
-    )
-    assert grouped < 0.5 * plain
-
-
 @torch.library.custom_op("effort::halved", mutates_args=())
 def halved(x: torch.Tensor) -> torch.Tensor:
     return x / 2
 
 
-def test_a_block_without_gradients_still_gets_more_text(short, monkeypatch, capsys):
+def test_a_block_with_a_custom_op_writes_text_too(short, monkeypatch):
     class Halved(llm.Block):
         def forward(self, x, cos, sin, mask, k_cache, v_cache):
             return super().forward(halved(x), cos, sin, mask, k_cache, v_cache)
@@ -202,7 +116,6 @@ def test_a_block_without_gradients_still_gets_more_text(short, monkeypatch, caps
     high, normal = (
         quantize(model_of(short, block="halved", effort=effort)) for effort in ("high", "normal")
     )
-    assert "only adds text" in capsys.readouterr().err
     assert high.entries.blocks[0].digest != normal.entries.blocks[0].digest
 
 

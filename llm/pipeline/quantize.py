@@ -10,18 +10,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from llm.base.cache import Entry, Shelf
+from llm.base.cache import Shelf
 from llm.base.sources import kit_code
 from llm.corpus.selection import warn_if_short
 from llm.model import gemm
 from llm.model.walk import empty_cache, run_block
-from llm.pipeline.gradients import output_hessians
 from llm.pipeline.head import by_rows, round_head
 from llm.pipeline.model import Model
 from llm.pipeline.quantized import Quantized
-from llm.pipeline.sweep import Check, Parts, Tensors, Work, load, save, sweep
+from llm.pipeline.sweep import Check, Parts, Tensors, Work, save, sweep
 from llm.pipeline.write import write
-from llm.quant import yaqa
 from llm.quant.gptq import Hessians
 from llm.quant.rounding import prefixed, round_block, round_matrix
 from llm.quant.scheme import EMBEDDING
@@ -34,22 +32,19 @@ _OPENING = 128  # tokens of each sequence, which suffice to measure the channels
 def quantize(model: Model, check: Check | None = None) -> Quantized:
     settings = model.settings
     warn_if_short(model.calibration.sequences)
-    written = write(model)  # nothing at normal effort
-    sequences = model.calibration.sequences + written
-    outputs = output_hessians(model, written)
+    sequences = model.calibration.sequences + write(model)  # which adds nothing at normal effort
     inputs = {
         "checkpoint": model.checkpoint.fingerprint(),
         "code": [_CODE, model.code_key],
         "methods": asdict(settings.methods),
         "widths": [settings.weights, settings.inputs],
         "text": [model.prefix_id, sequences],
-        "outputs": [entry.digest for entry in outputs],
     }
     lengths = [len(sequence) for sequence in sequences]
     ids = torch.tensor([model.prefix_id, *(i for sequence in sequences for i in sequence)])
     work = Parts[Work](
         functools.partial(_embedding, model, ids),
-        [functools.partial(_block, model, i, lengths, outputs) for i in range(model.config.layers)],
+        [functools.partial(_block, model, i, lengths) for i in range(model.config.layers)],
         functools.partial(round_head, model),
     )
     return Quantized(model, sweep(Shelf.of("weights", model.name, inputs), "quantize", work, check))
@@ -64,9 +59,7 @@ def _embedding(model: Model, ids: Tensor, _: Tensors, path: Path) -> Tensors:
     return {"prefix": x[:1].clone(), "x": x[1:]}
 
 
-def _block(
-    model: Model, layer: int, lengths: list[int], outputs: list[Entry], state: Tensors, path: Path
-) -> Tensors:
+def _block(model: Model, layer: int, lengths: list[int], state: Tensors, path: Path) -> Tensors:
     config, settings, graph = model.config, model.settings, model.graphs.block(layer)
     weights = model.prepared.block_weights(layer)
     sequences = state["x"].split(lengths)
@@ -79,18 +72,13 @@ def _block(
         run(x[:_OPENING], cache, channels, product)
     model.level(layer, weights, channels)
 
-    gated = bool(outputs) and settings.block == "standard"
-    hessians = Hessians(yaqa.GATES) if gated else Hessians()
+    hessians = Hessians()
     prefix, cache = run_block(graph, config, weights, state["prefix"], empty_cache(config))
     visit, product = hessians if settings.methods.gptq else None, gemm.Rough()
     for x in sequences:
         x[:] = run_block(graph, config, weights, x, cache, visit, product)[0]
     del product
-    at_outputs = load(outputs[layer]) if outputs else {}
-    if gated:
-        gates = hessians.pop(yaqa.GATES)
-        at_outputs[yaqa.UP] = yaqa.up_hessian(weights, gates, at_outputs[yaqa.DOWN])
-    stored = round_block(graph, weights, settings.formats(layer), hessians, at_outputs)
+    stored = round_block(graph, weights, settings.formats(layer), hessians)
     stored |= prefixed("channels", channels) | {"prefix.k": cache[0], "prefix.v": cache[1]}
     save(stored, path)
     return state | {"prefix": prefix}

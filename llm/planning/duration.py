@@ -71,7 +71,6 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
 
     effort, longest = plan_effort(config, settings), max(1024, *settings.context)
     tokens = settings.calibration_tokens + effort.tokens
-    inputs += [config.mlp] if effort.tokens else []  # the gates
     rounding = _PASSES_A_WEIGHT * (blocks + head) * speeds.element
     if settings.methods.gptq:
         hessians = sum(tokens * n * (n + 512) / 2 + n**3 for n in inputs)
@@ -81,7 +80,7 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
         for name, (rows, n) in matrix_shapes(config).items():
             if name.startswith("layers.") and settings.format(name).bits == 4:
                 rounding += rows * n * (3 * n * speeds.exact + _PASSES_TO_ANNEAL * speeds.element)
-    sampled = min(tokens, 2048) * bool(settings.open_layers) + effort.tokens
+    sampled = min(tokens, 2048) * bool(settings.open_layers)
     observed = min(settings.calibration_tokens, 8192)
     reading = effort.batches * effort.length * (blocks + head) * _PASSES_TO_READ * speeds.element
     graphs = len(settings.step_tokens) * len(settings.context) + settings.opening
@@ -91,9 +90,7 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
         "write": run(effort.tokens, effort.length, speeds.exact)
         + effort.tokens * head * speeds.exact
         + reading,
-        "gradients": run(effort.tokens, 128, speeds.rough)
-        + run(3.5 * sampled - effort.tokens, 128, speeds.exact)
-        + 2 * sampled * head * speeds.exact,
+        "choose": run(3.5 * sampled, 128, speeds.exact) + 2 * sampled * head * speeds.exact,
         "quantize": run(1.3 * tokens, 400, speeds.rough) + rounding,
         "calibrate": run(observed, 400, speeds.rough)
         + run(longest, longest, speeds.rough)

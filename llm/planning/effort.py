@@ -40,8 +40,4 @@ def plan_effort(config: ModelConfig, settings: Settings) -> Effort:
     block = sum(map(math.prod, config.layer_shapes().values()))
     # One layer's cache is also held in float32.
     cache = math.ceil(sequences / batches) * layer_cache * (config.layers + 2)
-    streams = 4 * sequences * length * config.hidden
-    outputs = 2 * config.hidden**2 + (config.heads + config.kv_heads) * config.head_dim**2
-    # The copy of the weights that writing reads is gone before the backward pass starts.
-    disk = max(2 * weights, config.layers * (streams + 4 * outputs))
-    return Effort(sequences, length, batches, cache + 12 * block, disk)
+    return Effort(sequences, length, batches, cache + 12 * block, disk_bytes=2 * weights)

@@ -127,8 +127,8 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target) -> Plan:
     workers = max(1, min(len(os.sched_getaffinity(0)), shards, int(room / compiler)))
     effort = plan_effort(config, settings)
     tokens = settings.calibration_tokens + effort.tokens
-    squares = 6 if effort.tokens else 4  # matrices of the MLP's width that rounding holds at once
-    rounding = 4 * squares * config.mlp**2 if settings.methods.gptq else 0
+    # Rounding holds four float32 matrices of the MLP's width at once.
+    rounding = 4 * 4 * config.mlp**2 if settings.methods.gptq else 0
     streams = 4 * 4 * tokens * config.hidden + 16 * weights / config.layers
     tables = table_bytes(config, settings)
     file_bytes = on_htp + sizes[EMBEDDING] + tables

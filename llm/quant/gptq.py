@@ -2,7 +2,8 @@
 adjusts the columns not yet rounded to make up for each error.
 
 Hessians come from the float model. Fitting each layer to the quantized model's inputs as well costs
-twice the time, and learns the calibration text: it raised KL on held-out text by a tenth.
+twice the time, and learns the calibration text: it raised KL on held-out text by a tenth. Hessians
+of the outputs too (YAQA, arXiv 2505.22988) gave only 4% less KL, for six times the time.
 """
 
 import functools
@@ -28,17 +29,15 @@ _TRIES = torch.arange(-3, 2)[:, None]  # around the multiplier that would just h
 
 
 class Hessians:
-    """A walker's hook that sums `x.T @ x` over the inputs of the linear layers, and over the nodes
-    named in `others`. Only the upper half is summed."""
+    """A walker's hook that sums `x.T @ x` over the inputs of the linear layers. Only the upper
+    half is summed."""
 
-    def __init__(self, *others: str) -> None:
-        self._others = others
+    def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
         self._tokens: Counter[str] = Counter()
 
     def __call__(self, node: Node, x: Tensor) -> Tensor:
-        read = node.op == "linear_input" and node.name.removesuffix(".input") not in ADDED_LAYERS
-        if read or node.name in self._others:
+        if node.op == "linear_input" and node.name.removesuffix(".input") not in ADDED_LAYERS:
             self.add(node.name, x.flatten(0, -2))
         return x
 
@@ -52,13 +51,12 @@ class Hessians:
             # In float32: bfloat16 would lose the small eigenvalues.
             self._sums[name][band, start:] += gemm.exact(columns[band], columns[start:])
 
-    def pop(self, name: str) -> Tensor:
-        upper = self._sums.pop(name).triu_()
-        return upper.add_(upper.triu(1).T)
-
     def rounder(self, name: str) -> "Rounder | None":
         """It takes over the Hessian of that input, if there is one."""
-        return Rounder(self.pop(name), self._tokens[name]) if name in self._sums else None
+        if name not in self._sums:
+            return None
+        upper = self._sums.pop(name).triu_()
+        return Rounder(upper.add_(upper.triu(1).T), self._tokens[name])
 
 
 class Rounder:

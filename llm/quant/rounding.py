@@ -1,6 +1,5 @@
 """Rounds weights to the form in which they are cached, and back."""
 
-import functools
 from collections.abc import Mapping
 
 from torch import Tensor
@@ -9,7 +8,6 @@ from llm.model.graph import Graph
 from llm.quant.gptq import Hessians, Rounder
 from llm.quant.scheme import WeightFormat
 from llm.quant.weights import choose_grid, dequantize
-from llm.quant.yaqa import round_in_groups
 
 # A linear layer has "<name>.values", ".scales" and, for LPBQ, ".multipliers". The rest stays float.
 Stored = dict[str, Tensor]
@@ -32,7 +30,6 @@ def round_block(
     weights: Mapping[str, Tensor],
     formats: Mapping[str, WeightFormat],
     hessians: Hessians,
-    output_hessians: Mapping[str, Tensor] | None = None,
 ) -> Stored:
     """With GPTQ for the layers whose Hessian is there, and to the nearest value otherwise."""
     stored = dict(weights)
@@ -40,13 +37,7 @@ def round_block(
         rounder = hessians.rounder(source.name)
         for layer in graph.users[source]:
             weight = stored.pop(f"{layer.name}.weight")
-            round_rows = functools.partial(
-                round_matrix, format=formats[layer.name], rounder=rounder, anneal=True
-            )
-            if output_hessians and layer.name in output_hessians:
-                parts = round_in_groups(layer.name, weight, output_hessians[layer.name], round_rows)
-            else:
-                parts = round_rows(weight)
+            parts = round_matrix(weight, formats[layer.name], rounder, anneal=True)
             stored |= prefixed(layer.name, parts)
     return stored
 

@@ -40,7 +40,7 @@ def sensitivities(
     x = prepared.embed(torch.tensor([prepared.prefix_id, *(i for ids in sequences for i in ids)]))
     prefix, x = x[:1], x[1:]
     visited = []
-    for layer in console.progress(range(config.layers), "forward"):
+    for layer in console.progress(range(config.layers), "choose 1/2"):
         graph, weights = prepared.graphs.unrotated(layer), prepared.block_weights(layer)
         run, channels = functools.partial(run_block, graph, config, weights), Channels()
         visited.append((prefix, x, channels))
@@ -48,9 +48,9 @@ def sensitivities(
         # In float32 on every CPU: bfloat16 moves the costs enough to change one format in twenty.
         x = torch.cat([run(part, cache, channels)[0] for part in x.split(lengths)])
 
-    gradient = head_gradient(prepared, x)
+    gradient = _head_gradient(prepared, x)
     costs: dict[str, float] = {}
-    for layer in console.progress(range(config.layers)[::-1], "backward"):
+    for layer in console.progress(range(config.layers)[::-1], "choose 2/2"):
         prefix, x, channels = visited.pop()
         graph, weights = prepared.graphs.block(layer), prepared.block_weights(layer)
         formats, bits = settings.formats(layer), settings.input_bits(layer)
@@ -63,12 +63,12 @@ def sensitivities(
     return costs
 
 
-def head_gradient(prepared: Prepared, x: Tensor, seed: int = 0) -> Tensor:
+def _head_gradient(prepared: Prepared, x: Tensor) -> Tensor:
     """At the head's input, the gradient is a drawn token's row less the mean row. Both are kept up
     as the vocabulary passes by in parts, so no more logits than a part's are ever held."""
     config, gain = prepared.checkpoint.config, prepared.head_gain()
     normed = torch.rms_norm(x.requires_grad_(), gain.shape, gain, config.norm_eps)
-    draws = torch.Generator().manual_seed(seed)
+    draws = torch.Generator().manual_seed(0)
     total, drawn, mean = torch.full((len(x), 1), -torch.inf), *torch.zeros(2, *x.shape)
     for rows in config.vocabulary_parts():
         weight = prepared.head_rows(rows)
