@@ -70,7 +70,8 @@ class Session:
         self._handle = c_void_p()
         with _backend(backend, model, checkpoint, calibration) as kept:
             path = os.fsencode(model)
-            c_api.check(c_api.library().qnn_llama_open(path, byref(options), byref(self._handle)))
+            size, handle = c_size_t(ctypes.sizeof(options)), byref(self._handle)
+            c_api.check(c_api.library().qnn_llama_open_sized(size, path, byref(options), handle))
         self._close = weakref.finalize(self, _close, self._handle, kept)
         self._generating = 0
         self._streams: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()

@@ -27,26 +27,30 @@ if(QNN_LLAMA_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(qnn_llama_base STATIC
-  src/base/atomic_file.cpp src/base/file.cpp src/base/json.cpp src/base/token_mask.cpp
-  src/base/xxh64.cpp)
+# Sets `out` to the sources in these folders of src.
+function(sources_in out)
+  list(TRANSFORM ARGN REPLACE ".+" "src/\\0/*.cpp")
+  file(GLOB found CONFIGURE_DEPENDS ${ARGN})
+  list(FILTER found EXCLUDE REGEX "/(chat_ids|cpu_methods|no_executorch)\\.cpp$")  # named below
+  set(${out} ${found} PARENT_SCOPE)
+endfunction()
+
+sources_in(sources base base/os)
+add_library(qnn_llama_base STATIC ${sources})
 target_include_directories(qnn_llama_base PUBLIC include src)
+target_link_libraries(qnn_llama_base PUBLIC ${CMAKE_DL_LIBS})
 
-add_subdirectory(src/text)
-add_subdirectory(src/schema)
+sources_in(jinja jinja)
+sources_in(sources tokenizer prompt)
+add_library(qnn_llama_text STATIC ${sources} ${jinja})
+target_link_libraries(qnn_llama_text PUBLIC qnn_llama_base)
+# A rendering takes far less than a token does, and -O3 would double the time to compile these.
+set_source_files_properties(${jinja} src/prompt/chat_layouts.cpp
+  PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 
-add_library(qnn_llama_core STATIC
-  src/model/container.cpp src/model/manifest.cpp src/model/methods.cpp src/model/model.cpp
-  src/engine/dot.cpp src/engine/engine.cpp src/engine/kv_cache.cpp src/engine/planner.cpp
-  src/engine/rescorer.cpp src/engine/workspace.cpp
-  src/generate/block_maxima.cpp src/generate/generator.cpp src/generate/guesser.cpp
-  src/generate/ngrams.cpp src/generate/logprobs.cpp src/generate/noise.cpp
-  src/generate/reply_text.cpp src/generate/sampler.cpp
-  src/chat/completion.cpp src/chat/envelope.cpp src/chat/messages.cpp src/chat/request.cpp
-  src/chat/splitter.cpp src/chat/text_completion.cpp
-  src/session/cache_sharing.cpp src/session/requests.cpp src/session/saved.cpp
-  src/session/session.cpp src/session/text_requests.cpp)
-target_link_libraries(qnn_llama_core PUBLIC qnn_llama_schema qnn_llama_text qnn_llama_base)
+sources_in(sources file engine generate schema openai session)
+add_library(qnn_llama_core STATIC ${sources})
+target_link_libraries(qnn_llama_core PUBLIC qnn_llama_text qnn_llama_base)
 # A seed must draw the same tokens on ARM, where compilers fuse a product and a sum by default.
 set_source_files_properties(src/generate/noise.cpp src/generate/sampler.cpp
   PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
@@ -60,14 +64,12 @@ if(QNN_LLAMA_CORE_ONLY)
   return()
 endif()
 
-add_library(qnn_llama SHARED src/c_api.cpp
-  src/backend/htp_binary.cpp src/backend/htp_program.cpp src/backend/npu.cpp src/backend/power.cpp
-  src/backend/process.cpp src/backend/qnn_libraries.cpp src/backend/qnn_log.cpp
-  src/backend/shared_memory.cpp src/backend/simulation.cpp)
+sources_in(sources api backend)
+add_library(qnn_llama SHARED ${sources})
 add_library(qnn_llama::qnn_llama ALIAS qnn_llama)
 target_include_directories(qnn_llama INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(qnn_llama PRIVATE qnn_llama_core ${CMAKE_DL_LIBS})
+target_link_libraries(qnn_llama PRIVATE qnn_llama_core)
 # It must stay loaded, since QNN keeps a pointer to our logger, and ExecuTorch one to our op.
 target_link_options(qnn_llama PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:-z,nodelete,-z,defs)
@@ -85,9 +87,8 @@ if(QNN_LLAMA_JNI)
   add_subdirectory(android)
 endif()
 
-add_library(qnn_llama_cli OBJECT src/cli/flags.cpp src/cli/main.cpp src/cli/outputs.cpp
-  src/cli/report.cpp src/cli/request_lines.cpp src/cli/requests.cpp src/cli/signals.cpp
-  src/cli/text_reader.cpp src/cli/heartbeat.cpp)
+sources_in(sources cli)
+add_library(qnn_llama_cli OBJECT ${sources})
 target_compile_definitions(qnn_llama_cli PRIVATE QNN_LLAMA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(qnn_llama_cli PUBLIC qnn_llama qnn_llama_text qnn_llama_base)
 target_link_options(qnn_llama_cli PUBLIC -pthread)
@@ -106,7 +107,7 @@ if(NOT CMAKE_CROSSCOMPILING)
   install(TARGETS qnn_llama_command LIBRARY DESTINATION lib)
 
   # Export checks a chat template with this.
-  add_executable(qnn_llama_chat_ids src/text/chat_ids.cpp)
+  add_executable(qnn_llama_chat_ids src/prompt/chat_ids.cpp)
   target_link_libraries(qnn_llama_chat_ids PRIVATE qnn_llama_text)
   add_dependencies(qnn_llama_runner qnn_llama_chat_ids)
   install(TARGETS qnn_llama_chat_ids RUNTIME DESTINATION bin)

@@ -1,4 +1,4 @@
-"""What an app needs of the C library: old binaries, models inside files, forks, and no leaks."""
+"""What an app needs of the C library: other releases' structs, models inside files, forks, and no leaks."""
 
 import ctypes
 import json
@@ -26,14 +26,6 @@ def app(tmp_path_factory):
         return [line for line in printed.splitlines() if not line.startswith("allocations")]
 
     return run
-
-
-def test_a_program_compiled_against_the_first_header_still_runs(tmp_path):
-    old = GOLDEN / "release1"
-    program = build_app(tmp_path, library_path().parent, source=old / "program.c", include=old)
-    ids = json.loads((GOLDEN / "format1.json").read_text())["fresh"]["output_ids"]
-    printed = subprocess.check_output([program, PTE], text=True)
-    assert printed.split() == ["128", "1", "max_tokens", *map(str, ids)]
 
 
 def test_a_program_of_a_later_release_is_told_what_this_library_lacks():

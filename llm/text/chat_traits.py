@@ -10,7 +10,7 @@ from typing import Any
 from llm.text.chat_template import Chat, Message, MismatchError, Template, conversation
 
 THINK_TAGS = ("<think>", "</think>")
-# With THINK_TAGS, these are the marks that runner_cpp/src/text/chat.cpp knows for every model.
+# With THINK_TAGS, these are the marks that runner_cpp/src/prompt/chat.cpp knows for every model.
 _TOOL_TAGS = (
     "<tool_call>",
     "</tool_call>",

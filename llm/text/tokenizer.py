@@ -15,7 +15,7 @@ from llm.text.tokenizer_unicode import unicode_tables
 _MAGIC = b"QTK1"
 _NO_ID = -1
 
-# Flags of a token and of an added token, as in runner_cpp/src/text/tables.h.
+# Flags of a token and of an added token, as in runner_cpp/src/tokenizer/tables.h.
 _CONTROL, _WHOLE_WORD = 1, 2
 _ADDED_FLAGS = {"single_word": 1, "lstrip": 2, "rstrip": 4, "normalized": 8}
 

@@ -13,7 +13,7 @@ METASPACE = "▁"
 
 
 class Option(IntFlag):
-    """As in runner_cpp/src/text/tables.h."""
+    """As in runner_cpp/src/tokenizer/tables.h."""
 
     BYTE_LEVEL = 1
     NFC = 2
@@ -25,7 +25,7 @@ class Option(IntFlag):
 
 
 class SplitRule(IntEnum):
-    """One rule for splitting text into words, as in runner_cpp/src/text/tables.h."""
+    """One rule for splitting text into words, as in runner_cpp/src/tokenizer/tables.h."""
 
     GPT2 = 0
     LLAMA3 = 1

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-# Bits of a character's properties, as in runner_cpp/src/text/unicode.h.
+# Bits of a character's properties, as in runner_cpp/src/tokenizer/unicode.h.
 LETTER, NUMBER, SPACE, DIGIT, WORD, UNSTABLE, UPPER, LOWER = (1 << bit for bit in range(8))
 COMBINING_SHIFT = 8
 BLOCK = 256

@@ -5,8 +5,8 @@
  * is forked while a session is open can neither use that session nor open another; closing it there
  * does nothing.
  *
- * The structs grow at their ends in later releases. See the end of this file for how programs that
- * are already compiled keep working. */
+ * The structs grow at their ends in later releases. The _sized functions keep programs that are
+ * already compiled working. */
 #ifndef QNN_LLAMA_H_
 #define QNN_LLAMA_H_
 
@@ -115,24 +115,56 @@ typedef struct qnn_llama_session qnn_llama_session;
  * in the names that it quotes are escaped, so it is safe to print. */
 const char* qnn_llama_last_error(void);
 
+/* These tell the library how large the structs were when your program was compiled. It touches no
+ * byte past that, and gives the fields that your program lacks their defaults. An older library
+ * zeroes the results that it does not know, and refuses such settings unless they are zero.
+ *
+ * C and C++ use the inline functions below. A binding from another language calls these. */
+qnn_llama_status qnn_llama_open_sized(size_t options_size, const char* path,
+                                      const qnn_llama_options* options,
+                                      qnn_llama_session** session);
+qnn_llama_status qnn_llama_open_fd_sized(size_t options_size, int descriptor, int64_t offset,
+                                         int64_t length, const qnn_llama_options* options,
+                                         qnn_llama_session** session);
+qnn_llama_status qnn_llama_get_info_sized(size_t info_size, const qnn_llama_session* session,
+                                          qnn_llama_info* info);
+qnn_llama_status qnn_llama_request_init_sized(size_t request_size, const qnn_llama_session* session,
+                                              qnn_llama_request* request);
+qnn_llama_status qnn_llama_generate_sized(size_t request_size, size_t reply_size,
+                                          qnn_llama_session* session,
+                                          const qnn_llama_request* request, qnn_llama_reply* reply);
+
 /* `options` may be NULL. Sessions on one model share its graphs, and may close in any order. */
-qnn_llama_status qnn_llama_open(const char* path, const qnn_llama_options* options,
-                                qnn_llama_session** session);
+static inline qnn_llama_status qnn_llama_open(const char* path, const qnn_llama_options* options,
+                                              qnn_llama_session** session) {
+  return qnn_llama_open_sized(sizeof *options, path, options, session);
+}
 /* The same for a model that lies inside a file, as an uncompressed asset does in an APK. A negative
  * `length` reaches to the end of the file. The caller may close `descriptor` after the call. */
-qnn_llama_status qnn_llama_open_fd(int descriptor, int64_t offset, int64_t length,
-                                   const qnn_llama_options* options, qnn_llama_session** session);
+static inline qnn_llama_status qnn_llama_open_fd(int descriptor, int64_t offset, int64_t length,
+                                                 const qnn_llama_options* options,
+                                                 qnn_llama_session** session) {
+  return qnn_llama_open_fd_sized(sizeof *options, descriptor, offset, length, options, session);
+}
 void qnn_llama_close(qnn_llama_session* session);
 
-qnn_llama_status qnn_llama_get_info(const qnn_llama_session* session, qnn_llama_info* info);
+static inline qnn_llama_status qnn_llama_get_info(const qnn_llama_session* session,
+                                                  qnn_llama_info* info) {
+  return qnn_llama_get_info_sized(sizeof *info, session, info);
+}
 
 /* Sets the model's own sampling, a random seed and no token limit. */
-qnn_llama_status qnn_llama_request_init(const qnn_llama_session* session,
-                                        qnn_llama_request* request);
+static inline qnn_llama_status qnn_llama_request_init(const qnn_llama_session* session,
+                                                      qnn_llama_request* request) {
+  return qnn_llama_request_init_sized(sizeof *request, session, request);
+}
 
 /* Runs one turn. `reply` may be NULL. After a failure the conversation is as it was before. */
-qnn_llama_status qnn_llama_generate(qnn_llama_session* session, const qnn_llama_request* request,
-                                    qnn_llama_reply* reply);
+static inline qnn_llama_status qnn_llama_generate(qnn_llama_session* session,
+                                                  const qnn_llama_request* request,
+                                                  qnn_llama_reply* reply) {
+  return qnn_llama_generate_sized(sizeof *request, sizeof *reply, session, request, reply);
+}
 
 #define QNN_LLAMA_MAX_REQUEST_SIZE (4 << 20)
 
@@ -144,7 +176,7 @@ qnn_llama_status qnn_llama_generate(qnn_llama_session* session, const qnn_llama_
 qnn_llama_status qnn_llama_chat(qnn_llama_session* session, const char* request, size_t size,
                                 qnn_llama_text_callback on_chunk, void* user, const char** reply);
 
-/* These two change nothing, and are safe in any thread and in a callback. No prefix is added. With
+/* These two change nothing, and are safe in any thread and in a callback. No BOS is added. With
  * `controls`, control tokens such as <|im_end|> are recognised in a text, and spelt out from ids.
  * Without, they stay text, and are left out. A result lasts until this thread calls that function
  * again; the text is followed by a NUL. */
@@ -171,34 +203,6 @@ qnn_llama_status qnn_llama_restore(qnn_llama_session* session, const char* path)
 
 /* "stop_id", "stop_string", "max_tokens", "context_full" or "cancelled". */
 const char* qnn_llama_stop_reason_name(qnn_llama_stop_reason reason);
-
-/* The macros below tell the library how large the structs were when your program was compiled. It
- * touches no byte past that, and gives the fields that your program lacks their defaults. An older
- * library zeroes the results that it does not know, and refuses such settings unless they are zero.
- *
- * A binding from another language calls the _sized functions itself. The plain functions, reached
- * by dlsym or by their address, know only the fields of the first release. */
-qnn_llama_status qnn_llama_open_sized(size_t options_size, const char* path,
-                                      const qnn_llama_options* options,
-                                      qnn_llama_session** session);
-qnn_llama_status qnn_llama_open_fd_sized(size_t options_size, int descriptor, int64_t offset,
-                                         int64_t length, const qnn_llama_options* options,
-                                         qnn_llama_session** session);
-qnn_llama_status qnn_llama_get_info_sized(size_t info_size, const qnn_llama_session* session,
-                                          qnn_llama_info* info);
-qnn_llama_status qnn_llama_request_init_sized(size_t request_size, const qnn_llama_session* session,
-                                              qnn_llama_request* request);
-qnn_llama_status qnn_llama_generate_sized(size_t request_size, size_t reply_size,
-                                          qnn_llama_session* session,
-                                          const qnn_llama_request* request, qnn_llama_reply* reply);
-
-#define qnn_llama_open(...) qnn_llama_open_sized(sizeof(qnn_llama_options), __VA_ARGS__)
-#define qnn_llama_open_fd(...) qnn_llama_open_fd_sized(sizeof(qnn_llama_options), __VA_ARGS__)
-#define qnn_llama_get_info(...) qnn_llama_get_info_sized(sizeof(qnn_llama_info), __VA_ARGS__)
-#define qnn_llama_request_init(...) \
-  qnn_llama_request_init_sized(sizeof(qnn_llama_request), __VA_ARGS__)
-#define qnn_llama_generate(...) \
-  qnn_llama_generate_sized(sizeof(qnn_llama_request), sizeof(qnn_llama_reply), __VA_ARGS__)
 
 #ifdef __cplusplus
 }

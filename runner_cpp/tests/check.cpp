@@ -8,8 +8,7 @@
 #include <iostream>
 #include <map>
 
-#include "base/atomic_file.h"
-#include "base/file.h"
+#include "base/os.h"
 
 namespace qnn_llama::test {
 namespace {

@@ -8,9 +8,9 @@
 #include <cerrno>
 #include <filesystem>
 
-#include "base/atomic_file.h"
+#include "base/os.h"
+#include "base/printable.h"
 #include "check.h"
-#include "printable.h"
 
 using namespace qnn_llama;
 using test::read_file;

@@ -7,7 +7,7 @@
 #include "base/bytes.h"
 #include "base/xxh64.h"
 #include "check.h"
-#include "model/methods.h"
+#include "file/methods.h"
 #include "session/saved.h"
 #include "toy_model.h"
 

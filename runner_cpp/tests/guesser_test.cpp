@@ -29,7 +29,7 @@ Guesser guesser_with(std::string_view table = "") {
 Ids ids_of(const Tree& tree) { return {tree.ids.begin() + 1, tree.ids.begin() + tree.size}; }
 
 Ids guess(Guesser& guesser, const Ids& text, int size, int depth = kMaxTreeSize) {
-  Tree tree = guesser.plant(text);
+  Tree tree = guesser.start_tree(text);
   guesser.grow(tree, size, depth);
   return ids_of(tree);
 }
@@ -53,7 +53,7 @@ TEST(the_guesser_copies_what_followed_the_longest_match) {
 
 TEST(the_guesser_learns_from_a_wrong_guess_until_it_forgets) {
   Guesser guesser = guesser_with();
-  Tree tree = guesser.plant({1, 2});
+  Tree tree = guesser.start_tree({1, 2});
   const Ids likeliest = {999, 0, 130, 131, 640, 5, 300, 800, 77, 78};
   guesser.learn(tree, tree.add(0, 50), ranking(likeliest).data());
   const Ids top(likeliest.begin(), likeliest.begin() + 8);
@@ -72,7 +72,7 @@ TEST(the_tree_grows_best_first_after_the_forced_tokens) {
   Guesser guesser = guesser_with(section);
   CHECK(guess(guesser, {1, 10}, 8) == Ids{11, 13, 12});
 
-  Tree tree = guesser.plant({1, 2});
+  Tree tree = guesser.start_tree({1, 2});
   const int32_t forced[] = {3, 10};
   CHECK(guesser.grow(tree, 8, 8, forced, 2) > 2 && ids_of(tree) == Ids{3, 10, 11, 13, 12});
   CHECK(tree.child(2, 12) == 5 && tree.child(3, 13) == 4 && tree.child(3, 12) == 0);

@@ -2,8 +2,8 @@
 #include "base/json.h"
 #include "base/xxh64.h"
 #include "check.h"
+#include "file/container.h"
 #include "generate/reply_text.h"
-#include "model/container.h"
 #include "toy_model.h"
 
 using namespace qnn_llama;

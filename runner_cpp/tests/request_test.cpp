@@ -1,12 +1,12 @@
-#include "chat/request.h"
+#include "openai/request.h"
 
 #include <cstdlib>
 #include <ctime>
 
 #include "base/bytes.h"
 #include "base/xxh64.h"
-#include "chat/completion.h"
 #include "check.h"
+#include "openai/completion.h"
 #include "text/sample.h"
 #include "toy_model.h"
 

@@ -1,4 +1,4 @@
-#include "chat/splitter.h"
+#include "openai/splitter.h"
 
 #include <algorithm>
 #include <random>

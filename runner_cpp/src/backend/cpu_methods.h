@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "engine/program.h"
-#include "model/methods.h"
+#include "file/methods.h"
 
 namespace qnn_llama {
 

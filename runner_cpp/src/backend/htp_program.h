@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "engine/program.h"
-#include "model/model.h"
+#include "file/model.h"
 #include "qnn_llama.h"
 
 namespace qnn_llama {

@@ -1,12 +1,10 @@
 #include "backend/npu.h"
 
-#include <unistd.h>
-
 #include <filesystem>
 
 #include "backend/qnn_log.h"
 #include "base/error.h"
-#include "base/file.h"
+#include "base/os.h"
 
 namespace qnn_llama {
 namespace {
@@ -15,8 +13,7 @@ namespace {
 // Failing those, it may have been put beside the model.
 std::string host_library(const std::string& recorded, const std::string& model) {
   const std::filesystem::path folder = std::filesystem::absolute(model).parent_path();
-  return access((folder / recorded).c_str(), R_OK) == 0 ? folder / recorded
-                                                        : folder / file_name(recorded);
+  return os::is_readable(folder / recorded) ? folder / recorded : folder / file_name(recorded);
 }
 
 }  // namespace

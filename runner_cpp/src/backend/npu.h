@@ -7,7 +7,7 @@
 #include <string>
 
 #include "backend/qnn_libraries.h"
-#include "model/model.h"
+#include "file/model.h"
 
 namespace qnn_llama {
 

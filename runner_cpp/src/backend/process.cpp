@@ -1,18 +1,15 @@
 #include "backend/process.h"
 
-#include <unistd.h>
-
 #include <atomic>
-#include <cstdio>
-#include <cstdlib>
 
 #include "base/error.h"
+#include "base/os.h"
 
 namespace qnn_llama {
 namespace {
 
 std::atomic<int> uses{0};
-std::atomic<pid_t> user{0};
+std::atomic<int> user{0};
 
 }  // namespace
 
@@ -24,13 +21,13 @@ std::unique_lock<std::recursive_mutex> lock_backend() {
 
 QnnUse::QnnUse() {
   refuse_if_forked();
-  user = getpid();
+  user = os::process_id();
   ++uses;
 }
 
 QnnUse::~QnnUse() { --uses; }
 
-bool QnnUse::forked() { return uses > 0 && user != getpid(); }
+bool QnnUse::forked() { return uses > 0 && user != os::process_id(); }
 
 void QnnUse::refuse_if_forked() {
   if (!forked()) return;
@@ -41,14 +38,8 @@ void QnnUse::refuse_if_forked() {
 }
 
 void QnnUse::let_forks_exit() {
-#if defined(__GLIBC__)  // Android has no on_exit, and its apps do not fork
-  const auto leave = [](int status, void*) {
-    if (!forked()) return;
-    std::fflush(nullptr);
-    _exit(status);
-  };
-  [[maybe_unused]] static const int once = on_exit(leave, nullptr);
-#endif
+  static std::atomic<bool> done{false};
+  if (!done.exchange(true)) os::skip_exit_handlers_if(forked);
 }
 
 }  // namespace qnn_llama

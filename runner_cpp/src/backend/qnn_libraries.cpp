@@ -1,8 +1,5 @@
 #include "backend/qnn_libraries.h"
 
-#include <dlfcn.h>
-#include <unistd.h>
-
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -11,8 +8,8 @@
 
 #include "backend/cpu_methods.h"
 #include "backend/qnn_log.h"
-#include "backend/silence.h"
 #include "base/error.h"
+#include "base/os.h"
 
 namespace qnn_llama {
 namespace {
@@ -27,35 +24,28 @@ constexpr char kSdkFolder[] = "/lib/aarch64-oe-linux-gcc11.2/";
 constexpr char kSdkFolder[] = "/lib/x86_64-linux-clang/";
 #endif
 
-// Of the library that holds `address`, with its slash.
-std::string folder_of(const void* address) {
-  Dl_info info;
-  const std::string path = dladdr(address, &info) && info.dli_fname ? info.dli_fname : "";
-  return path.substr(0, path.rfind('/') + 1);
-}
-
 // Empty for the library path.
 std::string find_folder() {
   if (const char* root = std::getenv("QNN_SDK_ROOT"); root && *root) return cat(root, kSdkFolder);
   // Qualcomm's Python package lies beside ours, or in a checkout beside ExecuTorch's.
-  const std::string own = folder_of(kHtp);
+  const std::string own = os::library_folder(kHtp);
   std::vector<std::string> folders = {own, own + "../../../onnxruntime_qnn/"};
   if (const void* address = executorch_address()) {
-    folders.push_back(folder_of(address) + "../../onnxruntime_qnn/");
+    folders.push_back(os::library_folder(address) + "../../onnxruntime_qnn/");
   }
   for (const std::string& folder : folders) {
-    if (access((folder + kHtp).c_str(), R_OK) == 0) return folder;
+    if (os::is_readable(folder + kHtp)) return folder;
   }
   return "";
 }
 
 void* open_library(const std::string& path) {
-  if (void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_NOLOAD)) return library;
-  std::optional<Silence> silence;
-  if (kEmulated) silence.emplace();
-  if (void* library = dlopen(path.c_str(), RTLD_NOW)) return library;
+  // The emulator's library prints a line as it loads, whatever its log level.
+  std::optional<os::Silence> silence;
+  if (kEmulated && !os::is_loaded(path)) silence.emplace();
+  if (void* library = os::load_library(path)) return library;
   const char* root = std::getenv("QNN_SDK_ROOT");
-  throw Error(Code::kBackend, cat("cannot load QNN's libraries: ", dlerror()),
+  throw Error(Code::kBackend, cat("cannot load QNN's libraries: ", os::library_error()),
               root && *root ? "point QNN_SDK_ROOT at a QNN SDK, or unset it"
               : kEmulated   ? "pip install onnxruntime-qnn==2.5.0, or set QNN_SDK_ROOT"
                             : "put them beside the runner, as `python -m llm.deploy` does");
@@ -71,7 +61,7 @@ template <typename Calls>
 const Calls& calls_of(const std::string& path, const char* entry, const char* what,
                       qnn::Version oldest) {
   const auto list = reinterpret_cast<qnn::Status (*)(const Calls***, uint32_t*)>(
-      dlsym(open_library(path), entry));
+      os::find_symbol(open_library(path), entry));
   const Calls** tables = nullptr;
   uint32_t count = 0;
   if (!list || list(&tables, &count) != 0 || count == 0) throw_foreign(path);
@@ -106,7 +96,7 @@ Qnn load_qnn(const Target& target, const std::string& name) {
   if (htp.backend != qnn::Htp::kBackend || htp.backend_get_build_id(&release) != 0) {
     throw_foreign(folder + kHtp);
   }
-  const std::string home = folder_of(reinterpret_cast<void*>(htp.backend_create));
+  const std::string home = os::library_folder(reinterpret_cast<void*>(htp.backend_create));
   if (parse_release(release) < parse_release(target.qnn_version.c_str())) {
     throw Error(Code::kIncompatible,
                 cat(name, " was compiled by QNN ", target.qnn_version, ", and the QNN in ", home,
@@ -118,8 +108,8 @@ Qnn load_qnn(const Target& target, const std::string& name) {
   if (!kEmulated) {
     // QNN opens its stub by bare name, and the DSP looks for the skel on a path of its own. If
     // either is missing, QNN says so when the graphs load.
-    dlopen(cat(home, "libQnnHtpV", target.htp, "Stub.so").c_str(), RTLD_NOW);
-    setenv("ADSP_LIBRARY_PATH", home.c_str(), /*overwrite=*/0);
+    os::load_library(cat(home, "libQnnHtpV", target.htp, "Stub.so"));
+    os::set_default_variable("ADSP_LIBRARY_PATH", home);
   }
   return {htp, system};
 }

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "backend/qnn_api.h"
-#include "model/manifest.h"
+#include "file/manifest.h"
 
 namespace qnn_llama {
 

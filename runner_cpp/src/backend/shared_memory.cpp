@@ -1,12 +1,11 @@
 #include "backend/shared_memory.h"
 
-#include <dlfcn.h>
-
 #include <climits>
 
 #include "backend/process.h"
 #include "backend/qnn_libraries.h"
 #include "base/error.h"
+#include "base/os.h"
 
 namespace qnn_llama {
 namespace {
@@ -16,13 +15,13 @@ constexpr int kSystemHeap = 25, kDefaultFlags = 1;  // as ExecuTorch's delegate 
 // The library stays loaded, since QNN's stub uses it too.
 struct FastRpc {
   FastRpc() {
-    void* library = dlopen("libcdsprpc.so", RTLD_NOW);
+    void* library = os::load_library("libcdsprpc.so");
     // Without its development package, a Linux board has only this name.
-    if (!library) library = dlopen("libcdsprpc.so.1", RTLD_NOW);
+    if (!library) library = os::load_library("libcdsprpc.so.1");
     if (!library) return;
-    allocate = reinterpret_cast<decltype(allocate)>(dlsym(library, "rpcmem_alloc"));
-    descriptor = reinterpret_cast<decltype(descriptor)>(dlsym(library, "rpcmem_to_fd"));
-    free = reinterpret_cast<decltype(free)>(dlsym(library, "rpcmem_free"));
+    allocate = reinterpret_cast<decltype(allocate)>(os::find_symbol(library, "rpcmem_alloc"));
+    descriptor = reinterpret_cast<decltype(descriptor)>(os::find_symbol(library, "rpcmem_to_fd"));
+    free = reinterpret_cast<decltype(free)>(os::find_symbol(library, "rpcmem_free"));
   }
 
   void* (*allocate)(int heap, uint32_t flags, int bytes) = nullptr;

@@ -1,5 +1,6 @@
 #include "backend/simulation.h"
 
+#include <algorithm>
 #include <map>
 
 #include "base/error.h"
@@ -14,18 +15,30 @@ class SimulatedMethod final : public Method {
   SimulatedMethod(const Simulation& simulation, SimulatedCall::Kind kind, int tokens)
       : callback_(simulation.run), kind_(kind), tokens_(tokens) {}
 
+  void add_input(const std::string& name, size_t bytes) {
+    input_names_.push_back(name);
+    input_bytes.push_back(bytes);
+  }
+
+  void add_output(const std::string& name, size_t bytes) {
+    output_names_.push_back(name);
+    output_bytes.push_back(bytes);
+  }
+
   void run(char* const* inputs, char* const* outputs) override {
     run_rows(tokens_, inputs, outputs);
   }
 
   void run_rows(int rows, char* const* inputs, char* const* outputs) override {
-    std::vector<char*> buffers(inputs, inputs + input_bytes.size());
-    buffers.insert(buffers.end(), outputs, outputs + output_bytes.size());
-    std::vector<size_t> bytes = input_bytes;
-    bytes.insert(bytes.end(), output_bytes.begin(), output_bytes.end());
+    std::vector<SimulatedBuffer> buffers;
+    for (size_t i = 0; i < input_names_.size(); ++i) {
+      buffers.push_back({input_names_[i].c_str(), inputs[i], input_bytes[i]});
+    }
+    for (size_t i = 0; i < output_names_.size(); ++i) {
+      buffers.push_back({output_names_[i].c_str(), outputs[i], output_bytes[i]});
+    }
     const char* unfinished = "the simulation was interrupted";
-    SimulatedCall call{kind_,          tokens_,      rows,      bytes.size(),
-                       buffers.data(), bytes.data(), unfinished};
+    SimulatedCall call{kind_, tokens_, rows, buffers.size(), buffers.data(), unfinished};
     callback_(&call);
     if (call.error) throw Error(Code::kBackend, call.error);
   }
@@ -34,7 +47,24 @@ class SimulatedMethod final : public Method {
   void (*const callback_)(SimulatedCall*);
   const SimulatedCall::Kind kind_;
   const int tokens_;
+  std::vector<std::string> input_names_, output_names_;
 };
+
+// The size of each buffer that the engine can fill for this step.
+std::map<std::string, size_t> engine_inputs(const Step& step, const Manifest& manifest) {
+  const size_t tokens = step.tokens;
+  std::map<std::string, size_t> sizes = {
+      {"ids", tokens * sizeof(int32_t)},
+      {"mask", tokens * (step.slots + tokens) * sizeof(uint16_t)}};
+  for (const CacheEntry& entry : manifest.cache)
+    sizes[entry.name] = entry.slot_bytes() * step.slots;
+  int positions = 0;  // a table has a row for each
+  for (const Step& other : manifest.steps) positions = std::max(positions, other.context);
+  for (const auto& [name, table] : manifest.sections) {
+    sizes[cat("rows:", name)] = tokens * (table.size() / positions);
+  }
+  return sizes;
+}
 
 class SimulatedProgram final : public Program {
  public:
@@ -51,27 +81,24 @@ class SimulatedProgram final : public Program {
 
  private:
   Segment add_step(const Step& step, const Manifest& manifest, const Simulation& simulation) {
-    const bool opens = step.slots == 0;
-    SimulatedMethod method(simulation, opens ? SimulatedCall::kOpening : SimulatedCall::kStep,
-                           step.tokens);
-    const size_t tokens = step.tokens, column = tokens * sizeof(uint16_t);
-    const size_t rope = column * simulation.head_dim;
-    Segment whole{cat("simulated_", methods_.size()), {"ids", "rows:cos", "rows:sin"}, {}};
-    method.input_bytes = {tokens * sizeof(int32_t), rope, rope};
-    if (!opens) {
-      whole.inputs.push_back("mask");
-      method.input_bytes.push_back(column * (step.slots + tokens));
-      for (const CacheEntry& entry : manifest.cache) {
-        whole.inputs.push_back(entry.name);
-        method.input_bytes.push_back(entry.slot_bytes() * step.slots);
+    const auto kind = step.slots == 0 ? SimulatedCall::kOpening : SimulatedCall::kStep;
+    SimulatedMethod method(simulation, kind, step.tokens);
+    Segment whole{cat("simulated_", methods_.size()), {}, {}};
+    std::map<std::string, size_t> unread = engine_inputs(step, manifest);
+    for (const Segment& segment : step.segments) {
+      for (const std::string& name : segment.inputs) {
+        if (const auto input = unread.extract(name)) {
+          whole.inputs.push_back(name);
+          method.add_input(name, input.mapped());
+        }
       }
     }
     for (const CacheEntry& entry : manifest.cache) {
       whole.outputs.push_back(entry.update);
-      method.output_bytes.push_back(entry.slot_bytes() * tokens);
+      method.add_output(entry.update, entry.slot_bytes() * step.tokens);
     }
     whole.outputs.push_back(step.output);
-    method.output_bytes.push_back(column * simulation.hidden);
+    method.add_output("output", step.tokens * sizeof(uint16_t) * simulation.hidden);
     methods_.emplace(whole.method, method);
     return whole;
   }
@@ -79,9 +106,9 @@ class SimulatedProgram final : public Program {
   void add_head(const Head& head, const Manifest& manifest, const Simulation& simulation) {
     SimulatedMethod method(simulation, SimulatedCall::kHead, head.tokens);
     const size_t column = head.tokens * sizeof(uint16_t);
-    method.input_bytes = {column * simulation.hidden};
-    method.output_bytes = {column * manifest.logits.size};
-    if (manifest.rescoring) method.output_bytes.push_back(column * manifest.rescoring->width);
+    method.add_input("hidden", column * simulation.hidden);
+    method.add_output("logits", column * manifest.logits.size);
+    if (manifest.rescoring) method.add_output("query", column * manifest.rescoring->width);
     methods_.emplace(head.method, method);
   }
 

@@ -1,4 +1,4 @@
-// The kit's simulation in the place of QNN. This hook is private: llm/pipeline/backend.py is its
+// The kit's simulation in the place of QNN. This hook is private: llm/simulation/backend.py is its
 // only user, and mirrors these structs.
 #pragma once
 
@@ -7,13 +7,18 @@
 #include <memory>
 
 #include "engine/program.h"
-#include "model/model.h"
+#include "file/model.h"
 
 namespace qnn_llama {
 
-// A step's buffers are ids, cos, sin, the mask and the cache's entries; then their updates and the
-// step's output. The opening step's lack the mask and the cache's entries. A head's are its input,
-// the logits, and the query if it is rescored.
+struct SimulatedBuffer {
+  const char* name;
+  char* data;
+  size_t bytes;
+};
+
+// A step's buffers have their names in the manifest, but its result is "output". A head has
+// "hidden", "logits" and, if it is rescored, "query".
 struct SimulatedCall {
   enum Kind : int32_t { kStep, kOpening, kHead };
 
@@ -21,14 +26,13 @@ struct SimulatedCall {
   int32_t tokens;  // that the buffers hold
   int32_t rows;    // of them that are in use
   size_t count;    // of buffers
-  char* const* buffers;
-  const size_t* bytes;
+  const SimulatedBuffer* buffers;
   const char* error;  // the callback clears it once it has succeeded, or replaces it
 };
 
 struct Simulation {
-  uint64_t identity;  // of the file that it simulates
-  size_t hidden, head_dim;
+  uint64_t identity;            // of the file that it simulates
+  size_t hidden;                // the width of a step's result
   void (*run)(SimulatedCall*);  // must outlive the sessions
 };
 

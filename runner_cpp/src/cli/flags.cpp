@@ -53,6 +53,7 @@ struct Argument {
 
   std::string content(Flags& flags) const {
     if (path() != "-") flags.prompt_files.push_back(value);
+    if (flags.dry_run) return "";
     std::string text = TextReader(value).all();
     if (text.empty()) flags.notes.push_back(cat(name, " ", value, " is empty"));
     return text;
@@ -139,6 +140,7 @@ const Flag kFlags[] = {
      SET(f.options.verbose = 1)},
     {"--version", nullptr, nullptr, "print the version", SET(f.version = true)},
     {"--help", "-h", nullptr, "print this", SET(f.help = true)},
+    {"--dry-run", nullptr, nullptr, nullptr, SET(f.dry_run = true)},
     {"--tokenizer_path", nullptr, "FILE", nullptr, needless},
     {"--decoder_model_version", nullptr, "NAME", nullptr, needless},
     {"--eval_mode", nullptr, "N", nullptr, needless},

@@ -27,6 +27,8 @@ struct Flags {
 
   bool help = false;
   bool version = false;
+  // For llm.deploy: check the flags after this one and the files to write, and read nothing.
+  bool dry_run = false;
   std::string model;
   std::vector<Prompt> prompts;
   std::vector<std::string> requests;      // the JSON of each --request FILE

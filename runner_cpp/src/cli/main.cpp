@@ -1,7 +1,4 @@
 // qnn_llama_runner: a front end that uses only the public C API.
-#include <signal.h>
-#include <unistd.h>
-
 #include <cerrno>
 #include <chrono>
 #include <cstdio>
@@ -11,24 +8,30 @@
 #include <memory>
 #include <utility>
 
-#include "base/atomic_file.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "base/os.h"
+#include "base/printable.h"
 #include "cli/flags.h"
 #include "cli/heartbeat.h"
 #include "cli/npy_writer.h"
+#include "cli/outputs.h"
 #include "cli/report.h"
 #include "cli/request_lines.h"
 #include "cli/requests.h"
 #include "cli/signals.h"
 #include "cli/text_reader.h"
-#include "printable.h"
 #include "qnn_llama.h"
 
 namespace qnn_llama {
 namespace {
 
-constexpr int kFailed = 1, kBadUsage = 2, kInterrupted = 128 + SIGINT, kClosedPipe = 128 + SIGPIPE;
+constexpr int kFailed = 1, kBadUsage = 2, kInterrupted = 130, kClosedPipe = 141;
+
+constexpr char kChatHelp[] =
+    "/reset  start a new conversation, with the same system prompt\n"
+    "/exit   end the chat, as Ctrl-D does\n"
+    "/help   show this; any other line is a message\n";
 
 struct ClosedPipe {};
 
@@ -69,20 +72,15 @@ class Command {
   }
 
   void run() {
-    // A file that cannot be written should fail before the model has run.
-    for (const std::string& path : {flags_.save, flags_.output}) {
-      const Writing writing;
-      if (!path.empty()) AtomicFile{path};
-    }
     if (flags_.has_requests()) return answer_requests();
     for (const Prompt& prompt : flags_.prompts) {
       if (!interrupted()) turn(&prompt);
     }
-    const bool only_saving = !flags_.save.empty() && isatty(STDIN_FILENO);
+    const bool only_saving = !flags_.save.empty() && os::input_is_terminal();
     if (flags_.chat || (flags_.prompts.empty() && !only_saving)) read_turns();
     if (turns_ > 0) return;
     if (!flags_.save.empty()) return turn(nullptr);
-    if (flags_.chat || isatty(STDIN_FILENO)) return;
+    if (flags_.chat || os::input_is_terminal()) return;
     throw Error(Code::kInvalidArgument, "there is no prompt",
                 "give --prompt TEXT, or lines on standard input");
   }
@@ -96,15 +94,26 @@ class Command {
   }
 
   void read_turns() {
-    const bool terminal = isatty(STDIN_FILENO);
-    if (terminal) std::cerr << "Type a message; Ctrl-D ends.\n";
+    const bool terminal = os::input_is_terminal();
+    if (terminal)
+      std::cerr << (flags_.chat ? "Type a message, or /help.\n" : "Type a message; Ctrl-D ends.\n");
     for (TextReader input("-"); !interrupted();) {
       if (terminal) std::cerr << "> ";
       try {
         const std::optional<std::string> line = input.line();
         if (!line) break;
-        const Prompt prompt{*line, {}};
-        if (!is_blank(*line)) turn(&prompt);
+        std::string command;
+        if (flags_.chat) command = line->substr(0, line->find_last_not_of(" \t") + 1);
+        if (command == "/exit") break;
+        if (command == "/help") {
+          std::cerr << kChatHelp;
+        } else if (command == "/reset") {
+          check(qnn_llama_reset(session_.get()));
+          std::cerr << "This is a new conversation.\n";
+        } else if (!is_blank(*line)) {
+          const Prompt prompt{*line, {}};
+          turn(&prompt);
+        }
       } catch (const Error& error) {
         // One message that is too long, or is not UTF-8, should not cost a user the conversation.
         if (!terminal || (error.code() != Code::kTooLong && error.code() != Code::kBadFile)) throw;
@@ -281,11 +290,13 @@ int run(int argc, const char* const* argv) {
     for (const std::string& note : flags.notes) tell("note", note);
     if (flags.help || flags.version) {
       print(flags.help ? Flags::usage() : "qnn_llama_runner " QNN_LLAMA_VERSION "\n");
-    } else {
-      std::optional<Heartbeat> heartbeat;
-      if (flags.heartbeat_ms) heartbeat.emplace(flags.heartbeat_ms);
-      Command(flags).run();
+      return 0;
     }
+    check_writable(flags);  // before the model has run
+    if (flags.dry_run) return 0;
+    std::optional<Heartbeat> heartbeat;
+    if (flags.heartbeat_ms) heartbeat.emplace(flags.heartbeat_ms);
+    Command(flags).run();
     return interrupted() ? kInterrupted : 0;
   } catch (const ClosedPipe&) {
     return kClosedPipe;

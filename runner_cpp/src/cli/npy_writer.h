@@ -3,9 +3,9 @@
 
 #include <string>
 
-#include "base/atomic_file.h"
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/os.h"
 
 namespace qnn_llama {
 

@@ -2,11 +2,12 @@
 
 #include <filesystem>
 
-#include "base/atomic_file.h"
 #include "base/bytes.h"
 #include "base/error.h"
-#include "base/file.h"
-#include "text/utf8.h"
+#include "base/os.h"
+#include "base/utf8.h"
+#include "cli/signals.h"
+#include "session/save_file.h"
 
 namespace qnn_llama {
 namespace {
@@ -41,7 +42,7 @@ void check_output(const char* flag, const std::string& path, const std::vector<s
   }
   int descriptor = 0;
   for (const char* stream : {"input", "output", "error"}) {
-    if (same_file(path, cat("/proc/self/fd/", descriptor++))) {
+    if (same_file(path, os::stream_path(descriptor++))) {
       refuse(cat(path, ", which is standard ", stream));
     }
   }
@@ -60,6 +61,14 @@ void check_outputs(const Flags& flags) {
   check_output("--output", flags.output, kept);
   kept.push_back(flags.output);
   check_output("--dump-logits", flags.dump_logits, kept);
+}
+
+void check_writable(const Flags& flags) {
+  refuse_other_than_save(flags.save);
+  const Writing writing;
+  for (const std::string& path : {flags.save, flags.output, flags.dump_logits}) {
+    if (!path.empty()) AtomicFile{path};
+  }
 }
 
 }  // namespace qnn_llama

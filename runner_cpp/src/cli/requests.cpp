@@ -1,6 +1,6 @@
 #include "cli/requests.h"
 
-#include "printable.h"
+#include "base/printable.h"
 
 namespace qnn_llama {
 namespace {

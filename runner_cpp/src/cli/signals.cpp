@@ -1,10 +1,10 @@
 #include "cli/signals.h"
 
-#include <signal.h>
-#include <unistd.h>
-
 #include <atomic>
-#include <initializer_list>
+#include <csignal>
+#include <cstdlib>
+
+#include "base/os.h"
 
 namespace qnn_llama {
 namespace {
@@ -15,16 +15,15 @@ std::atomic<bool> writing{false}, ctrl_c{false};
 std::atomic<int> fatal{0};
 
 void quit(int number) {
-  if (number == SIGINT) _exit(128 + SIGINT);
-  signal(number, SIG_DFL);
-  raise(number);
+  if (number == SIGINT) std::_Exit(128 + SIGINT);
+  std::signal(number, SIG_DFL);
+  std::raise(number);
 }
 
 void on_signal(int number) {
   if (number == SIGINT && !ctrl_c.exchange(true) && running) {
     qnn_llama_cancel(running);
-    constexpr char kNote[] = "\nstopping after this step; Ctrl-C again quits now\n";
-    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kNote, sizeof kNote - 1);
+    os::write_error("\nstopping after this step; Ctrl-C again quits now\n");
     return;
   }
   fatal = number;
@@ -33,19 +32,11 @@ void on_signal(int number) {
 
 }  // namespace
 
-void handle_signals() {
-  signal(SIGINT, on_signal);
-  for (const int number : {SIGTERM, SIGHUP}) {
-    if (signal(number, on_signal) == SIG_IGN) signal(number, SIG_IGN);  // as under nohup
-  }
-  // These become errors of write().
-  signal(SIGPIPE, SIG_IGN);
-  signal(SIGXFSZ, SIG_IGN);
-}
+void handle_signals() { os::catch_signals(on_signal); }
 
 bool interrupted() { return ctrl_c; }
 
-void quit_for_closed_pipe() { on_signal(SIGPIPE); }
+void quit_for_closed_pipe() { on_signal(os::kClosedPipeSignal); }
 
 Running::Running(qnn_llama_session* session) { running = session; }
 Running::~Running() { running = nullptr; }

@@ -1,14 +1,13 @@
 #include "cli/text_reader.h"
 
-#include <unistd.h>
-
 #include <cerrno>
 #include <cstring>
 #include <utility>
 
 #include "base/bytes.h"
 #include "base/error.h"
-#include "text/utf8.h"
+#include "base/os.h"
+#include "base/utf8.h"
 
 namespace qnn_llama {
 namespace {
@@ -19,8 +18,7 @@ constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 TextReader::TextReader(const std::string& path)
     : name_(path == "-" ? "standard input" : path),
-      file_(path == "-" ? fdopen(dup(STDIN_FILENO), "rb") : std::fopen(path.c_str(), "rb"),
-            std::fclose) {
+      file_(path == "-" ? os::open_input() : std::fopen(path.c_str(), "rb"), std::fclose) {
   if (!file_) fail();
 }
 
@@ -40,7 +38,7 @@ std::optional<std::string> TextReader::line() {
 bool TextReader::append_line(std::string& text) {
   const size_t start = text.size();
   int c = 0;
-  while (text.size() <= kLimit && (c = getc_unlocked(file_.get())) != EOF) {
+  while (text.size() <= kLimit && (c = std::getc(file_.get())) != EOF) {
     // Looking ahead for the LF of a CRLF would wait for the next line to be typed.
     if (std::exchange(after_cr_, c == '\r') && c == '\n') continue;
     if (c != '\r' && c != '\n') {

@@ -11,7 +11,7 @@
 #include "engine/rescorer.h"
 #include "engine/tree.h"
 #include "engine/workspace.h"
-#include "model/manifest.h"
+#include "file/manifest.h"
 
 namespace qnn_llama {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "model/manifest.h"
+#include "file/manifest.h"
 
 namespace qnn_llama {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "model/manifest.h"
+#include "file/manifest.h"
 
 namespace qnn_llama {
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "model/manifest.h"
+#include "file/manifest.h"
 
 namespace qnn_llama {
 

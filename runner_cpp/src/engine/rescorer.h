@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/token_mask.h"
-#include "model/manifest.h"
+#include "file/manifest.h"
 
 namespace qnn_llama {
 

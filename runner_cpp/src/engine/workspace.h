@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "engine/program.h"
-#include "model/manifest.h"
+#include "file/manifest.h"
 
 namespace qnn_llama {
 

@@ -157,7 +157,7 @@ void Generator::score(const uint16_t* logits, int position) {
 // that truly precede it; a right guess only means that the next logits are at hand. So guessing
 // changes neither greedy output nor the distribution of samples.
 Generator::Stop Generator::decode_step() {
-  Tree tree = guesser_ ? guesser_->plant(ids_) : Tree(ids_.back());
+  Tree tree = guesser_ ? guesser_->start_tree(ids_) : Tree(ids_.back());
   engine_.run(plan_decode(tree), tree);
   ++reply_.decode_steps;
   reply_.verify_steps += tree.size > 1;

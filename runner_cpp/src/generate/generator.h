@@ -12,7 +12,7 @@
 #include "generate/reply_text.h"
 #include "generate/sampler.h"
 #include "qnn_llama.h"
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 namespace qnn_llama {
 

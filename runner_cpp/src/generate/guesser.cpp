@@ -52,7 +52,7 @@ Guesser::Guesser(const Manifest& manifest, int context)
   frontier_.reserve(kMaxTreeSize * kMostVotes);
 }
 
-Tree Guesser::plant(const std::vector<int32_t>& text) {
+Tree Guesser::start_tree(const std::vector<int32_t>& text) {
   std::copy(text.begin(), text.end(), text_.begin());
   root_ = text.size() - 1;
   return Tree(text.back());

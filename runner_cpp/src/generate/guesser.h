@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "engine/tree.h"
+#include "file/manifest.h"
 #include "generate/ngrams.h"
-#include "model/manifest.h"
 
 namespace qnn_llama {
 
@@ -21,7 +21,7 @@ class Guesser {
   Guesser(const Manifest& manifest, int context);
 
   // Starts a tree whose root ends `text`. The calls below take the latest such tree.
-  Tree plant(const std::vector<int32_t>& text);
+  Tree start_tree(const std::vector<int32_t>& text);
 
   // Adds the likeliest guesses, best first, up to `size` rows and down to `depth`. `forced` tokens
   // are certain to come first. Returns how many guesses are expected to hold.

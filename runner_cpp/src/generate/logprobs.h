@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/token_mask.h"
+#include "file/manifest.h"
 #include "generate/weights.h"
-#include "model/manifest.h"
 
 namespace qnn_llama {
 

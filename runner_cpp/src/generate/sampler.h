@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "base/token_mask.h"
+#include "file/manifest.h"
 #include "generate/noise.h"
 #include "generate/weights.h"
-#include "model/manifest.h"
 #include "qnn_llama.h"
 
 namespace qnn_llama {

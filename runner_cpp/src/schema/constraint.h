@@ -8,7 +8,7 @@
 
 #include "base/token_mask.h"
 #include "schema/rules.h"
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 namespace qnn_llama {
 

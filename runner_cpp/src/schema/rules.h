@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "text/chat.h"
+#include "prompt/chat.h"
 
 namespace qnn_llama {
 

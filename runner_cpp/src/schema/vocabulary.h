@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/token_mask.h"
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 namespace qnn_llama::schema {
 

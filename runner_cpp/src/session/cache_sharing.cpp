@@ -3,7 +3,7 @@
 // another client sent, other than a system prompt and tools.
 #include <algorithm>
 
-#include "chat/messages.h"
+#include "openai/messages.h"
 #include "session/session.h"
 
 namespace qnn_llama {

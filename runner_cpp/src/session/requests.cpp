@@ -1,9 +1,9 @@
 // The part of Session that answers chat requests.
-#include "chat/completion.h"
-#include "chat/fields.h"
-#include "chat/messages.h"
-#include "chat/request.h"
-#include "chat/spelling.h"
+#include "openai/completion.h"
+#include "openai/fields.h"
+#include "openai/messages.h"
+#include "openai/request.h"
+#include "openai/spelling.h"
 #include "session/session.h"
 
 namespace qnn_llama {

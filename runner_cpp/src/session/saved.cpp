@@ -1,20 +1,17 @@
 #include "session/saved.h"
 
-#include <sys/stat.h>
-
 #include <ctime>
 
-#include "base/atomic_file.h"
 #include "base/bytes.h"
 #include "base/error.h"
-#include "base/file.h"
 #include "base/json.h"
+#include "base/os.h"
 #include "base/xxh64.h"
+#include "session/save_file.h"
 
 namespace qnn_llama {
 namespace {
 
-constexpr std::string_view kMagic = "QNNCHAT\n";
 constexpr uint32_t kVersion = 1;
 constexpr size_t kVersionAt = 8, kJsonSizeAt = 12, kModelAt = 16, kJsonAt = 24;
 constexpr size_t kChecksumSize = sizeof(uint64_t);
@@ -114,19 +111,11 @@ Saved parse_content(std::string_view file, const Manifest& manifest, int capacit
   return saved;
 }
 
-void refuse_other_file(const std::string& path) {
-  struct stat status;
-  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size == 0) return;
-  if (starts_with(MappedFile(path).bytes(), kMagic)) return;
-  throw Error(Code::kInvalidArgument, cat(path, " exists and is not a saved conversation"),
-              "choose another name, or delete that file");
-}
-
 }  // namespace
 
 void write_saved(const std::string& path, uint64_t model, const Conversation& conversation,
                  const std::optional<CachedRequest>& request, const Engine& engine) {
-  refuse_other_file(path);
+  refuse_other_than_save(path);
   AtomicFile file(path, AtomicFile::kPrivate);
   Xxh64 checksum;
   const auto write = [&](std::string_view bytes) {
@@ -134,7 +123,7 @@ void write_saved(const std::string& path, uint64_t model, const Conversation& co
     file.write(bytes);
   };
   const std::string json = to_json(conversation, request, engine.ids());
-  write(kMagic);
+  write(kSaveMagic);
   write(bytes_of(kVersion));
   write(bytes_of(static_cast<uint32_t>(json.size())));
   write(bytes_of(model));
@@ -150,7 +139,7 @@ Saved parse_saved(std::string_view file, const std::string& name, uint64_t model
   const auto damaged = [&](const std::string& why) {
     return Error(Code::kBadFile, cat(name, " is damaged: ", why), kStartAnew);
   };
-  if (!starts_with(file, kMagic)) {
+  if (!starts_with(file, kSaveMagic)) {
     throw Error(Code::kBadFile, cat(name, " is not a saved conversation"),
                 "give a file that the runner has saved");
   }

@@ -4,8 +4,8 @@
 #include <random>
 
 #include "base/error.h"
-#include "base/file.h"
-#include "chat/messages.h"
+#include "base/os.h"
+#include "openai/messages.h"
 #include "session/saved.h"
 
 namespace qnn_llama {

@@ -7,12 +7,12 @@
 #include <string>
 #include <vector>
 
-#include "chat/completion.h"
-#include "chat/request.h"
-#include "chat/text_completion.h"
 #include "engine/program.h"
+#include "file/model.h"
 #include "generate/generator.h"
-#include "model/model.h"
+#include "openai/completion.h"
+#include "openai/request.h"
+#include "openai/text_completion.h"
 #include "qnn_llama.h"
 #include "schema/constraint.h"
 #include "session/cancellation.h"

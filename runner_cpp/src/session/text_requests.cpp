@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "chat/text_completion.h"
+#include "openai/text_completion.h"
 #include "session/session.h"
 
 namespace qnn_llama {

@@ -8,9 +8,9 @@
 #include <stdexcept>
 
 #include "base/error.h"
+#include "base/utf8.h"
+#include "prompt/chat.h"
 #include "sample.h"
-#include "text/chat.h"
-#include "text/utf8.h"
 
 namespace qnn_llama {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "text/tables.h"
+#include "tokenizer/tables.h"
 
 namespace qnn_llama::sample {
 

@@ -7,9 +7,9 @@
 #include <random>
 #include <stdexcept>
 
-#include "base/file.h"
-#include "template/evaluate.h"
-#include "template/rendering.h"
+#include "base/os.h"
+#include "jinja/evaluate.h"
+#include "jinja/rendering.h"
 
 namespace qnn_llama::jinja {
 namespace {

@@ -1,0 +1,199 @@
+#include "file/manifest.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "base/error.h"
+
+namespace qnn_llama {
+namespace {
+
+// Far above any real model, and low enough that no product of sizes overflows.
+constexpr int kMaxContext = 1 << 20, kMaxDimension = 1 << 16, kMaxLogits = 1 << 24;
+constexpr size_t kMaxCacheEntries = 1 << 16;
+constexpr int kSectionAlignment = 4096;
+
+void require(bool condition, const std::string& complaint) {
+  if (!condition) throw Error(Code::kBadFile, complaint);
+}
+
+int whole(const Json& value, int min, int max) { return static_cast<int>(value.integer(min, max)); }
+
+float real(const Json& object, const char* key, float fallback) {
+  const Json* value = object.find(key);
+  return value ? static_cast<float>(std::clamp(value->number(), -1e30, 1e30)) : fallback;
+}
+
+template <typename Parse>
+auto list(const Json& array, Parse parse) {
+  std::vector<decltype(parse(array))> items;
+  for (const Json& item : array.array()) items.push_back(parse(item));
+  return items;
+}
+
+std::string name(const Json& value) { return value.string(); }
+
+OpPackage parse_op_package(const Json& json) {
+  const auto library = [&](const char* kind) {
+    const Json* path = json["libraries"].find(kind);
+    return path ? name(*path) : "";
+  };
+  return {name(json["name"]), name(json["interface"]), library("host"), library("cpu"),
+          library("htp")};
+}
+
+Target parse_target(const Json& json) {
+  const Json* packages = json.find("op_packages");
+  return {name(json["soc"]), whole(json["htp"], 0, 999), name(json["qnn_version"]),
+          json["emulator"].boolean(),
+          packages ? list(*packages, parse_op_package) : std::vector<OpPackage>()};
+}
+
+Segment parse_segment(const Json& json) {
+  return {name(json["method"]), list(json["inputs"], name), list(json["outputs"], name)};
+}
+
+Step parse_any_step(const Json& json) {
+  return {whole(json["tokens"], 1, kMaxDimension), whole(json["context"], 2, kMaxContext),
+          whole(json["slots"], 0, kMaxContext),    name(json["output"]),
+          list(json["segments"], parse_segment),   real(json, "est_cycles", 0)};
+}
+
+Step parse_step(const Json& json) {
+  Step step = parse_any_step(json);
+  require(step.slots > 0, "a step has no slots");
+  return step;
+}
+
+Step parse_opening(const Json& json, const std::vector<Step>& steps) {
+  const Step opening = parse_any_step(json);
+  const auto shorter = [&](const Step& step) { return step.context <= opening.context; };
+  require(
+      opening.tokens == 1 && opening.slots == 0 && std::all_of(steps.begin(), steps.end(), shorter),
+      "the opening step has the wrong shape");
+  return opening;
+}
+
+Head parse_head(const Json& json) {
+  return {whole(json["tokens"], 1, kMaxDimension), name(json["method"]),
+          real(json, "est_cycles", 0)};
+}
+
+CacheEntry parse_cache_entry(const Json& json) {
+  const auto size = [&](const char* key, int max) { return size_t(whole(json[key], 1, max)); };
+  return {name(json["name"]),
+          name(json["update"]),
+          size("outer", kMaxDimension),
+          size("inner", kMaxDimension),
+          size("bytes", 2),
+          static_cast<uint16_t>(whole(json["fill"], -32768, 65535))};
+}
+
+void parse_sections(const Json& json, std::string_view body, Manifest& out) {
+  for (const Json& section : json.members()) {
+    const int64_t offset = section["offset"].integer(0, body.size());
+    const int64_t size = section["size"].integer(0, body.size() - offset);
+    require(offset % kSectionAlignment == 0, cat("section '", section.key(), "' is not aligned"));
+    out.sections[section.key()] = body.substr(offset, size);
+  }
+}
+
+Rescoring parse_rescoring(const Json& json, const Manifest& manifest) {
+  const int count = manifest.logits.count;
+  const auto section = [&](const char* key, size_t row_bytes) {
+    const std::string_view bytes = manifest.section(name(json[key]));
+    require(bytes.size() == count * row_bytes,
+            cat("section '", name(json[key]), "' does not match the logits"));
+    return bytes;
+  };
+  const size_t width = whole(json["width"], 1, kMaxDimension);
+  const double factor = json["factor"].number();
+  require(factor > 0, "the rescoring has no positive factor");
+  return {size_t(whole(json["candidates"], 1, count)),
+          width,
+          factor,
+          section("rows", width),
+          section("scales", sizeof(float)),
+          section("offsets", sizeof(int32_t))};
+}
+
+void parse_program(const Json& json, Manifest& out) {
+  out.cache = list(json["cache"], parse_cache_entry);
+  require(out.cache.size() <= kMaxCacheEntries, "the cache has too many entries");
+  out.mask = {static_cast<uint16_t>(whole(json["mask"]["visible"], 0, 65535)),
+              static_cast<uint16_t>(whole(json["mask"]["hidden"], 0, 65535))};
+
+  const Json& logits = json["logits"];
+  const int size = whole(logits["size"], 1, kMaxLogits);
+  out.logits = {size, whole(logits["count"], 1, size), real(logits, "scale", 0),
+                whole(logits["zero_point"], 0, 65535)};
+  require(out.logits.scale > 0, "the logits have no positive scale");
+  if (const Json* found = json.find("rescoring")) out.rescoring = parse_rescoring(*found, out);
+
+  out.steps = list(json["steps"], parse_step);
+  require(!out.steps.empty(), "there are no steps");
+  std::stable_sort(out.steps.begin(), out.steps.end(), [](const Step& a, const Step& b) {
+    return std::tie(a.tokens, a.context) < std::tie(b.tokens, b.context);
+  });
+  if (const Json* found = json.find("opening")) out.opening = parse_opening(*found, out.steps);
+  out.heads = list(json["heads"], parse_head);
+  std::stable_sort(out.heads.begin(), out.heads.end(),
+                   [](const Head& a, const Head& b) { return a.tokens < b.tokens; });
+  require(!out.heads.empty() && out.heads[0].tokens == 1, "there is no head for one token");
+}
+
+void parse_text(const Json& json, Manifest& out) {
+  const auto id = [&](const Json& value) { return whole(value, 0, out.logits.count - 1); };
+  out.prefix_id = id(json["prefix_id"]);
+  if (const Json* bos = json.find("bos_id")) out.bos_id = id(*bos);
+  out.stop_ids = list(json["stop_ids"], id);
+  out.vocab_size = whole(json["vocab_size"], 1, out.logits.count);
+  const Json& sampling = json["sampling"];
+  const Json* top_k = sampling.find("top_k");
+  out.sampling = {real(sampling, "temperature", 0),
+                  top_k ? whole(*top_k, 0, INT32_MAX) : 0,
+                  real(sampling, "top_p", 1),
+                  real(sampling, "min_p", 0),
+                  real(sampling, "repetition_penalty", 1),
+                  0};
+  if (const Json* chat = json.find("chat")) out.chat = *chat;
+}
+
+}  // namespace
+
+Manifest Manifest::parse(std::string_view text, std::string_view body) {
+  const Json json = Json::parse(text);
+  Manifest out;
+  if (const Json* model = json.find("model")) out.name = (*model)["name"].string();
+  parse_sections(json["sections"], body, out);
+  out.target = parse_target(json["target"]);
+  parse_program(json["program"], out);
+  parse_text(json["text"], out);
+  require(out.section("prefix_cache").size() == out.slot_bytes(),
+          "section 'prefix_cache' does not match the cache");
+  require(out.section("prefix_logits").size() >= out.logits.count * sizeof(uint16_t),
+          "section 'prefix_logits' is shorter than a row of logits");
+  return out;
+}
+
+std::string_view Manifest::section(const std::string& name) const {
+  const auto found = sections.find(name);
+  require(found != sections.end(), cat("there is no section '", name, "'"));
+  return found->second;
+}
+
+void Manifest::check_ids(const std::vector<int32_t>& ids) const {
+  for (const int32_t id : ids) {
+    if (id >= 0 && id < logits.count) continue;
+    throw Error(Code::kInvalidArgument, cat("the model has no token ", id),
+                cat("use ids from 0 to ", logits.count - 1));
+  }
+}
+
+size_t Manifest::slot_bytes() const {
+  size_t bytes = 0;
+  for (const CacheEntry& entry : cache) bytes += entry.slot_bytes();
+  return bytes;
+}
+
+}  // namespace qnn_llama

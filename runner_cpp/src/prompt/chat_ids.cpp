@@ -1,0 +1,52 @@
+// Gives export the ids that the runner would make of some conversations, before there is a .pte.
+//
+//   qnn_llama_chat_ids TABLES CHAT.json
+//
+// Each line of input is {"messages", "tools", "prompt", "thinking", "time"}, of which the last is
+// in seconds since 1970. Each line of output is a list of ids, or the cause of an error as a
+// string.
+#include <iostream>
+
+#include "base/os.h"
+#include "base/utf8.h"
+#include "prompt/chat.h"
+
+namespace qnn_llama {
+namespace {
+
+Json answer(const Tokenizer& tokenizer, const ChatFormat& format, const Json& request) {
+  ChatOptions options;
+  options.generation_prompt = request["prompt"].boolean();
+  if (const Json* thinking = request.find("thinking")) options.thinking = thinking->boolean();
+  const std::time_t time = request["time"].integer(0, INT64_MAX);
+  localtime_r(&time, &options.date.emplace());
+  try {
+    const auto ids = format.encode(tokenizer, request["messages"], request["tools"], options);
+    return Json::array(ids.begin(), ids.end());
+  } catch (const Error& error) {
+    return utf8::repaired(error.cause());
+  }
+}
+
+void serve(const MappedFile& tables, const MappedFile& chat) {
+  const Tokenizer tokenizer(tables.bytes().data(), tables.bytes().size());
+  const ChatFormat format(Json::parse(chat.bytes()));
+  for (std::string line; std::getline(std::cin, line);) {
+    std::cout << answer(tokenizer, format, Json::parse(line)).text() << '\n';
+  }
+}
+
+}  // namespace
+}  // namespace qnn_llama
+
+int main(int argc, char** argv) {
+  using qnn_llama::MappedFile;
+  if (argc != 3) return 2;
+  std::ios::sync_with_stdio(false);
+  try {
+    qnn_llama::serve(MappedFile(argv[1]), MappedFile(argv[2]));
+  } catch (const qnn_llama::Error& error) {
+    std::cerr << error.cause();
+    return 1;
+  }
+}
