@@ -10,17 +10,17 @@ from dataclasses import fields
 from pathlib import Path
 
 from llm.checkpoint import open_checkpoint
-from llm.pipeline.calibrate import calibrate
-from llm.pipeline.model import Model
-from llm.pipeline.quantize import quantize
 from llm.planning.recipe import find_recipe
-from llm.planning.settings import settle
-from llm.qnn.socs import DEFAULT_SOC, find_soc
-from llm.quality.compare import compare
-from llm.quality.reference import Reference
-from llm.quality.summary import one_line
-from llm.quality.text import read_windows, window_length
-from llm.quant.methods import Methods
+from llm.planning.settings import resolve_settings
+from llm.quality.measure.compare import compare
+from llm.quality.measure.reference import Reference
+from llm.quality.measure.text import read_windows, window_length
+from llm.quality.report.summary import one_line
+from llm.simulation.model import Model
+from llm.spec.methods import Methods
+from llm.spec.socs import DEFAULT_SOC, find_soc
+from llm.stages.calibrate import calibrate
+from llm.stages.quantize import quantize
 
 CALIBRATION_TOKENS = 3600
 TOKENS = 512
@@ -43,7 +43,7 @@ def main(name: str, text: Path) -> None:
             weights={"16a4w": {"layers.*": "int4"}},
             methods={method: method in on for method in methods},
         )
-        settings = settle(trial, checkpoint.config, find_soc(DEFAULT_SOC), False)
+        settings = resolve_settings(trial, checkpoint.config, find_soc(DEFAULT_SOC), False)
         model = Model(recipe.name, checkpoint, settings, ())
         windows = read_windows(model, [text], window_length(model), TOKENS)
         figures = compare(Reference(model), calibrate(quantize(model)), windows)

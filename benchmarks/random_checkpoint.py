@@ -12,9 +12,10 @@ from pathlib import Path
 
 from llm.base import cli
 from llm.base.console import progress, say, size
-from llm.checkpoint.hf_config import parse_config
-from llm.checkpoint.hf_tokenizer import TOKENIZER_FILES, has_vocabulary
+from llm.checkpoint.families import family_of
+from llm.checkpoint.formats.hf_config import parse_config
 from llm.checkpoint.store import LocalStore
+from llm.checkpoint.tokenizer.loading import TOKENIZER_FILES, has_vocabulary
 from llm.errors import UserError
 
 Shapes = dict[str, tuple[int, ...]]
@@ -80,7 +81,9 @@ def main() -> int:
         shutil.copyfile(tokenizer.path(name), args.output / name)
     generation = {"eos_token_id": settings.get("eos_token_id")}
     (args.output / "generation_config.json").write_text(json.dumps(generation))
-    write_weights(args.output, config.shapes(), args.seed, args.shard_mb * 10**6)
+    write_weights(
+        args.output, family_of(config).model_shapes(config), args.seed, args.shard_mb * 10**6
+    )
     return 0
 
 

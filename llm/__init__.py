@@ -12,9 +12,10 @@ _PUBLIC = {
     "Block": "llm.model.block",
     "MLP": "llm.model.block",
     "register_block": "llm.model.variants",
-    "Builder": "llm.qnn.builder",
-    "Declined": "llm.qnn.builder",
-    "register_rule": "llm.qnn.variant_rules",  # after the kit's own rules, so that it replaces them
+    "Builder": "llm.qnn.lowering.builder",
+    "Declined": "llm.qnn.lowering.builder",
+    # From the last of the kit's own rules, so that a user's rule replaces them.
+    "register_rule": "llm.qnn.lowering.variant_rules",
     "Value": "llm.qnn.ir",
     "Encoding": "llm.quant.encoding",
     "register_op_package": "llm.qnn.packages",

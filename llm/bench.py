@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from llm import device
+from llm.artifact.costs import Row, describe, millions
 from llm.base import cache, cli, console, usage
 from llm.errors import UserError
 from llm.info import info
-from llm.planning.speed import Row, describe, millions
 from llm.quality import guessing
 from llm.session import Session
 
@@ -65,7 +65,7 @@ def _arguments() -> tuple[argparse.Namespace, list[str]]:
     )
     add("--temperature", type=float, default=0, help="of those replies (0)")
     add("--backend", choices=["device"], help="also measure tokens a second on an attached device")
-    device.add_arguments(parser)
+    cli.add_device(add)
     add("--json", action="store_true", help="print the result as JSON")
     args, flags = parser.parse_known_args()
     if flags and args.model.endswith(".pte"):

@@ -12,13 +12,14 @@ from pathlib import Path
 from llm import device
 from llm.artifact.manifest import Manifest, read_manifest
 from llm.base import cache, cli, console
-from llm.device.builds import built_for, named_runner, preset_runner
-from llm.device.bundle import SCRIPT, bundle_files
-from llm.device.bundle_folder import write_bundle
-from llm.device.choice import check_platform, choose_device
+from llm.device.build.builds import built_for, named_runner, preset_runner
+from llm.device.build.bundle import SCRIPT, bundle_files
+from llm.device.build.bundle_folder import write_bundle
 from llm.device.platforms import ANDROID, EMULATOR, LINUX, PLATFORMS, Platform
-from llm.device.runner_flags import make_invocation, split_flags
+from llm.device.remote.choice import check_platform, choose_device
+from llm.device.remote.invocation import check_written, make_invocation
 from llm.errors import UserError
+from llm.runtime.flags import split_flags
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("pte", type=Path, metavar="X.pte", help="from python -m llm.export")
     add("--prompt", metavar="TEXT", help="a turn (default: each line of standard input is one)")
-    device.add_arguments(parser)
+    cli.add_device(add)
     add("--runner", type=Path, metavar="PATH", help="your own build (default: build it once)")
     add = parser.add_argument_group("instead of running").add_argument
     add("--bundle", type=Path, metavar="DIR", help="write the files and a run script to a folder")
@@ -83,8 +84,10 @@ def main() -> int:
         return 0
     if options.platform:
         parser.error("--platform goes with --bundle; a device tells its own")
+    if status := check_written(taken, options.pte):
+        return status
     with cache.scratch() as work:
-        call = make_invocation(taken, others, options.pte, work)
+        call = make_invocation(taken, others, work)
         with device.open_runner(options.pte, options.device, options.runner) as runner:
             if call.stdin and sys.stdin.isatty():
                 console.say("Once the model has loaded, type a message; Ctrl-D ends.")

@@ -18,17 +18,18 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from llm import __version__, device
-from llm.base import cli, console, native, noise
+from llm import __version__
+from llm.base import cli, console, noise
 from llm.base.files import cache_folder
-from llm.device.links import adb_states, connect
-from llm.device.needs import needs
+from llm.device.build.needs import needs
+from llm.device.build.toolchains import require_gcc
 from llm.device.platforms import ANDROID, LINUX
-from llm.device.probe import probe
-from llm.device.toolchains import require_gcc
+from llm.device.remote.links import adb_states, connect
+from llm.device.remote.probe import probe
 from llm.errors import UserError
 from llm.qnn import sdk
-from llm.qnn.socs import DEFAULT_SOC
+from llm.runtime import native
+from llm.spec.socs import DEFAULT_SOC
 
 _GLIBC = "2.35"
 _PAIRED = ("executorch", "onnxruntime-qnn", "torch")
@@ -272,7 +273,7 @@ def _check_devices(checks: Checks, named: str | None) -> None:
 
 def main() -> int:
     parser = cli.parser("doctor", __doc__, "--device ssh://root@board")
-    device.add_arguments(parser)
+    cli.add_device(parser.add_argument)
     options = parser.parse_args()
     checks = Checks()
     checks.run("system", check_system)

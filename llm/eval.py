@@ -13,14 +13,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
 
-from llm import device
 from llm.artifact.manifest import Manifest, read_manifest
 from llm.base import cache, cli, console, files, noise
 from llm.base.plugins import load_plugins
 from llm.errors import UserError
 from llm.quality.gate import Gate
+from llm.quality.measure.requests import read_requests
 from llm.quality.options import DECODE_TOKENS, GENERATE, MAX_TOKENS, TOKENS, Options
-from llm.quality.requests import read_requests
 from llm.session import Session
 
 T = TypeVar("T", Options, Gate)
@@ -66,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         default="sim",
         help="the simulation (default, fast), the HTP emulator (slow), or an attached device",
     )
-    device.add_arguments(parser)
+    cli.add_device(add)
     add("--json", action="store_true", help="print the result as JSON")
     add("--layers", action="store_true", help="find the tensors where the error arises")
     cli.add_plugins(add, "Python that registers the file's block, rules or op packages")
@@ -187,12 +186,12 @@ def main() -> int:
         Session, backend="sim", checkpoint=args.checkpoint, calibration=args.calibration
     )
     with cache.in_use():
-        with noise.logged():
-            from llm.quality.calls import CallCheck
+        with noise.importing():
             from llm.quality.evaluate import evaluate
-            from llm.quality.report import render
-            from llm.quality.side_summary import side_summary
-            from llm.quality.summary import summary
+            from llm.quality.measure.calls import CallCheck
+            from llm.quality.report.page import render
+            from llm.quality.report.side_summary import side_summary
+            from llm.quality.report.summary import summary
         load_plugins(args.plugins)
         result = evaluate(builds, options, _filled(Gate, args), CallCheck(requests, simulate))
     if args.report:

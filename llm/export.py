@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from llm.artifact.costs import describe, step_costs
 from llm.base import cache, cli, console, noise
 from llm.base.files import cache_folder
 from llm.planning.recipe import EFFORTS, find_recipe, read_recipe, shipped
-from llm.planning.speed import describe, step_costs
-from llm.quant.scheme import SCHEMES
+from llm.spec.scheme import SCHEMES
 
 StrPath = str | os.PathLike[str]
 
@@ -39,7 +39,7 @@ def export(
     check: bool = True,
 ) -> Path:
     """Does what the command does, with its flags as arguments. Returns the file's path."""
-    from llm.device.choice import choose_target
+    from llm.device.remote.choice import choose_target
     from llm.planning.job import plan_job
 
     recipe = find_recipe(os.fspath(model)).changed(
@@ -61,9 +61,9 @@ def export(
     with cache.in_use():
         path = None if output is None else Path(output)
         job = plan_job(recipe, choose_target(soc, emulator), path, _paths(calibration))
-        with noise.logged():
-            from llm.pipeline.stages import run_stages
+        with noise.importing():
             from llm.quality.check import measure, require_passed
+            from llm.stages.order import run_stages
         manifest = run_stages(job, measure if check else None, strict)
     console.say(describe(step_costs(manifest)))
     if manifest.accuracy:
@@ -124,19 +124,19 @@ def _list_recipes() -> None:
 
 
 def _list_cache() -> None:
-    shelves = cache.listing()
-    for model, folder, size in shelves:
+    folders = cache.listing()
+    for model, folder, size in folders:
         console.show(f"{model:<24}{console.size(size):>10}  {folder.name}")
-    console.show(f"{console.size(sum(size for _, _, size in shelves))} in {cache_folder()}")
+    console.show(f"{console.size(sum(size for _, _, size in folders))} in {cache_folder()}")
 
 
 def main() -> int:
     parser = _parser()
     options = vars(parser.parse_args())
-    recipes, shelves, clear = (options.pop(key) for key in ("list", "list_cache", "clear_cache"))
+    recipes, cached, clear = (options.pop(key) for key in ("list", "list_cache", "clear_cache"))
     if recipes:
         _list_recipes()
-    elif shelves:
+    elif cached:
         _list_cache()
     elif clear:
         model = options["model"]

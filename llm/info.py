@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from llm.artifact import fallbacks
+from llm.artifact.costs import describe, step_costs
+from llm.artifact.figures import one_line
 from llm.artifact.manifest import Manifest, read_manifest
 from llm.base import cli, console
-from llm.planning.device_memory import estimate
-from llm.planning.speed import describe, step_costs
-from llm.qnn.socs import find_soc
-from llm.quality.summary import one_line
+from llm.spec.device_memory import estimate
+from llm.spec.socs import find_soc
 
 _TARGET = ("soc", "htp", "qnn_version", "emulator", "shared_weights")
 _PARTS = {  # by the name of a section

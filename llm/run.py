@@ -4,6 +4,7 @@ Every flag not named here goes to qnn_llama_runner: see its --help.
 """
 
 import argparse
+import contextlib
 import ctypes
 import os
 import signal
@@ -11,12 +12,14 @@ import subprocess
 from pathlib import Path
 from subprocess import DEVNULL
 
+from llm.artifact.manifest import read_manifest
 from llm.base import cache, cli, console, noise
-from llm.base.native import command_path, runner_path
 from llm.base.plugins import load_plugins
+from llm.errors import UserError
 from llm.export import export
-from llm.qnn.socs import DEFAULT_SOC
-from llm.quant.scheme import SCHEMES
+from llm.runtime.native import command_path, runner_path
+from llm.spec.scheme import SCHEMES
+from llm.spec.socs import DEFAULT_SOC
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,8 +29,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--backend",
         choices=("htp", "sim"),
-        default="htp",
-        help="the HTP emulator (default, slow), or the simulation (fast, takes device builds too)",
+        help="the HTP emulator (slow; the default), or the simulation (fast; the default for a "
+        "device build)",
     )
     add("--context", type=cli.positive, metavar="N", help="for the export, or the runner")
     add("--scheme", choices=SCHEMES, help="for the export")
@@ -43,8 +46,10 @@ def main() -> int:
     parser = _parser()
     args, flags = parser.parse_known_args()
     runner, options = runner_path(), vars(args)
-    model, simulate = options.pop("model"), options.pop("backend") == "sim"
-    if exported := model.endswith(".pte"):
+    model, backend = options.pop("model"), options.pop("backend")
+    exported = model.endswith(".pte")
+    simulate = (backend or (_default_backend(Path(model)) if exported else "htp")) == "sim"
+    if exported:
         if context := options.pop("context"):
             flags = ["--context", str(context), *flags]
         unused = ("scheme", "check") if simulate else options
@@ -67,6 +72,13 @@ def main() -> int:
         return _emulate(path, flags)
 
 
+def _default_backend(path: Path) -> str:
+    """The runner says what is wrong with a file that cannot be read."""
+    with contextlib.suppress(UserError):
+        return read_manifest(path).target.local_backend
+    return "htp"
+
+
 def _emulate(path: Path, flags: list[str]) -> int:
     """Ctrl-C is left to the runner, which finishes its step and saves the conversation."""
     signal.signal(signal.SIGINT, lambda *_: None)
@@ -77,14 +89,14 @@ def _emulate(path: Path, flags: list[str]) -> int:
 def _simulate(path: Path, flags: list[str], args: argparse.Namespace) -> int:
     """The runner's command runs in this process, where it takes over the signals."""
     module = command_path()
-    with noise.logged():
-        from llm.pipeline.backend import simulated
+    console.say("This is the simulation, whose speed says nothing of a device.")
+    with noise.importing():
+        from llm.stages.reopen import simulated
     load_plugins(args.plugins)
     words = [os.fsencode(word) for word in ("qnn_llama_runner", "--model", str(path), *flags)]
     with simulated(path, args.checkpoint, args.calibration):
         # Loaded last, so that it links to the library that has the backend, and to no other copy.
         command = ctypes.CDLL(str(module))
-        console.say("This is the simulation, whose speed says nothing of a device.")
         return int(command.main(len(words), (ctypes.c_char_p * (len(words) + 1))(*words)))
 
 

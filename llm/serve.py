@@ -5,13 +5,14 @@ Other flags go to the runner (see qnn_llama_runner --help), such as --system, --
 """
 
 import argparse
+import functools
 import os
+import secrets
 from pathlib import Path
 
-from llm import device
 from llm.artifact.manifest import read_manifest
 from llm.base import cli, console
-from llm.server.backends import BACKENDS, choose_backend, runner_flags
+from llm.server.backends import BACKENDS, Backend, local_backend, runner_flags
 from llm.server.options import KEY_VARIABLE, Options
 
 
@@ -25,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the HTP emulator (slow; the default if the file loads on it), the simulation (fast; "
         "the default otherwise), or a phone or board",
     )
-    device.add_arguments(parser)
+    cli.add_device(add)
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, metavar="N", help="0 is any free one (default: 8000)")
     add(
@@ -51,6 +52,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _device_backend(pte: Path, device: str | None, flags: list[str]) -> Backend:
+    from llm.device import runner_command
+    from llm.device.remote.diagnosis import diagnose
+    from llm.device.remote.links import remote_status
+
+    job = f"server-{secrets.token_hex(4)}"
+    launch = functools.partial(runner_command, pte, device, flags, job)
+    return Backend("device", launch, lambda status, text: diagnose(remote_status(status), text))
+
+
 def main() -> int:
     parser = _parser()
     args, others = parser.parse_known_args()
@@ -62,7 +73,10 @@ def main() -> int:
         parser.error("--device goes with --backend device")
     options = Options(args.host, args.port, args.api_key, args.allow_host, args.queue)
     flags, manifest = runner_flags(others, options.heartbeat_ms), read_manifest(args.pte)
-    backend = choose_backend(args.backend, args.pte, manifest, args.device, flags)
+    if args.device or args.backend == "device":
+        backend = _device_backend(args.pte, args.device, flags)
+    else:
+        backend = local_backend(args.backend, args.pte, manifest, flags)
     console.say(f"backend    {backend.name}: {BACKENDS[backend.name]}")
 
     from llm.server.service import serve  # slow to import

@@ -17,9 +17,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from llm.base import c_api, noise
-from llm.base.streams import iterate
+from llm.base import noise
 from llm.errors import UserError
+from llm.runtime import c_api
+from llm.runtime.streams import iterate
 
 
 @dataclass(frozen=True)
@@ -303,9 +304,9 @@ def _backend(
 
 @functools.cache
 def _simulation() -> Any:
-    with noise.logged():
-        from llm.pipeline import backend  # slow to import
-    return backend
+    with noise.importing():
+        from llm.stages import reopen
+    return reopen
 
 
 def _close(handle: c_void_p, _kept: object) -> None:

@@ -4,15 +4,15 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from llm.artifact.costs import millions
 from llm.base import cache, cli, console, files, noise
 from llm.checkpoint import open_checkpoint
 from llm.errors import UserError
 from llm.planning.recipe import Recipe, find_recipe
-from llm.planning.settings import settle
-from llm.planning.speed import millions
+from llm.planning.settings import resolve_settings
 from llm.planning.tuned_recipe import SCHEME, write_tuned
-from llm.qnn.socs import DEFAULT_SOC, Soc, find_soc
-from llm.tuning.budget import Budget, Formats, Prices, expected_kl
+from llm.quant.tuning.budget import Budget, CostModel, Formats, expected_kl
+from llm.spec.socs import DEFAULT_SOC, Soc, find_soc
 
 _BITS = 4.8
 _TOKENS = 4096
@@ -26,30 +26,30 @@ def _cycles(text: str) -> float:
 def _tune(
     recipe: Recipe, soc: Soc, budget: Budget, lpbq: bool, calibration: list[Path], output: Path
 ) -> None:
-    with noise.logged():
-        from llm.pipeline.choose import layer_costs, say_choice
-        from llm.pipeline.inspection import inspect_and_fetch
-        from llm.pipeline.model import Model
+    with noise.importing():
+        from llm.simulation.model import Model
+        from llm.stages.choose import layer_costs, say_choice
+        from llm.stages.inspection import inspect_and_fetch
     checkpoint = open_checkpoint(recipe.source)
-    settings = settle(replace(recipe, scheme=SCHEME), checkpoint.config, soc, False)
-    prices = Prices(checkpoint.config, settings)
-    prices.require_room(budget)
+    settings = resolve_settings(replace(recipe, scheme=SCHEME), checkpoint.config, soc, False)
+    cost_model = CostModel(checkpoint.config, settings)
+    cost_model.require_room(budget)
     model = Model(recipe.name, checkpoint, settings, tuple(calibration))
     inspect_and_fetch(model, emulator=True, strict=False)
     costs = layer_costs(model, _TOKENS)
-    chosen = prices.allocate(costs, budget, lpbq)
-    console.say(_trade_off(prices, costs, chosen, lpbq))
-    say_choice({name: chosen[name] for name in costs}, prices.of(chosen).bits)
+    chosen = cost_model.allocate(costs, budget, lpbq)
+    console.say(_trade_off(cost_model, costs, chosen, lpbq))
+    say_choice({name: chosen[name] for name in costs}, cost_model.of(chosen).bits)
     limits = {f"{millions(budget.cycles)} cycles": budget.cycles}
     limits[f"{budget.bits:g} bits a weight"] = budget.bits
     wording = " and ".join(text for text, limit in limits.items() if limit < math.inf)
     write_tuned(replace(recipe, source=checkpoint.source), chosen, wording, output)
 
 
-def _trade_off(prices: Prices, costs: dict[str, float], chosen: Formats, lpbq: bool) -> str:
-    least = prices.of(prices.narrowest(costs)).cycles
-    others = (prices.allocate(costs, Budget(least * slower), lpbq) for slower in _SLOWER)
-    rows = {prices.of(formats): formats for formats in (*others, chosen)}
+def _trade_off(cost_model: CostModel, costs: dict[str, float], chosen: Formats, lpbq: bool) -> str:
+    least = cost_model.of(cost_model.narrowest(costs)).cycles
+    others = (cost_model.allocate(costs, Budget(least * slower), lpbq) for slower in _SLOWER)
+    rows = {cost_model.of(formats): formats for formats in (*others, chosen)}
     table = console.table(
         ("", "est. cycles", "bits", "est. KL"),
         *(

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from devices import SETTINGS, deploy, require, script
 
-from llm.device.wheels import aarch64_twin
+from llm.device.build.wheels import aarch64_twin
 from llm.qnn import sdk
 
 SOURCES = Path(__file__).parent / "arm"

@@ -13,7 +13,7 @@ from tiny import END_OF_TEXT, tiny_text, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from llm.checkpoint.config import Multipliers
+from llm.spec.config import Multipliers
 
 PARTS = {  # Meta's names and Hugging Face's
     "attention_norm": "input_layernorm",
@@ -45,7 +45,7 @@ def rebuild(checkpoint):
         rest = replace(config.multipliers, embedding=1.0, logits=1.0)
         config = replace(config, multipliers=rest, tied=False)
     assert {tensor.dtype for tensor in state.values()} == {torch.float32}
-    model = AutoModelForCausalLM.from_config(config.to_transformers())
+    model = AutoModelForCausalLM.from_config(checkpoint.family.to_transformers(config))
     model.load_state_dict(state)
     return model.eval()
 

@@ -10,7 +10,7 @@ from runner_support import rewritten
 import llm.eval
 from llm.artifact.container import read_section
 from llm.artifact.manifest import read_manifest
-from llm.pipeline.reopen import reopen
+from llm.stages.reopen import reopen
 
 
 class Page(HTMLParser):

@@ -15,19 +15,19 @@ from torch.nn import functional
 
 from llm.base.files import digest
 from llm.model import marks
-from llm.pipeline.trial import Trial, run_trials
-from llm.qnn.builder import Builder, Declined
 from llm.qnn.ir import Filter, Value
-from llm.qnn.lower import RULES, cut
-from llm.qnn.socs import find_soc
+from llm.qnn.lowering.builder import Builder, Declined
+from llm.qnn.lowering.emit import RULES, cut
+from llm.quality.diagnose.trial import Trial, run_trials
 from llm.quant.encoding import SIGNED_UNIT, UNIT, Encoding
 from llm.quant.hadamard import rotate
 from llm.quant.ranges import masked
 from llm.quant.rounding import prefixed, round_matrix
-from llm.quant.scheme import WEIGHT_FORMATS
 from llm.quant.simulate import truncate_softmax
 from llm.quant.sums import linear_truncation, truncate_product
 from llm.quant.weights import dequantize
+from llm.spec.scheme import WEIGHT_FORMATS
+from llm.spec.socs import find_soc
 
 GRAPHS = 200  # in one binary: the emulator cannot load many more
 

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from llm.checkpoint import ModelConfig
 from llm.planning.fit import fit
-from llm.planning.plan import Target
 from llm.planning.recipe import Recipe
-from llm.qnn.socs import find_soc
+from llm.spec.config import ModelConfig
+from llm.spec.socs import Target, find_soc
 
 QWEN = ModelConfig(
     family="qwen3", hidden=2048, mlp=6144, layers=28, heads=16, kv_heads=8, head_dim=128,

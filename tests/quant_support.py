@@ -6,14 +6,14 @@ from tiny import START_OF_TURN, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 from llm.checkpoint import open_checkpoint
-from llm.pipeline.calibrate import calibrate
-from llm.pipeline.choose import choose_formats
-from llm.pipeline.fit_opening import fit_opening
-from llm.pipeline.model import Model
-from llm.pipeline.quantize import quantize
 from llm.planning.recipe import Recipe
-from llm.planning.settings import settle
-from llm.qnn.socs import find_soc
+from llm.planning.settings import resolve_settings
+from llm.simulation.model import Model
+from llm.spec.socs import find_soc
+from llm.stages.calibrate import calibrate
+from llm.stages.choose import choose_formats
+from llm.stages.opening import fit_opening
+from llm.stages.quantize import quantize
 
 IDS = np.random.default_rng(1).integers(0, 500, 80).tolist()
 
@@ -22,7 +22,7 @@ def simulation_of(folder, calibration=(), **settings):
     checkpoint = open_checkpoint(str(folder))
     defaults = {"context": 128, "calibration_tokens": 2048}
     recipe = Recipe("tiny", str(folder)).changed("the test", **defaults | settings)
-    settled = settle(recipe, checkpoint.config, find_soc("SA8255"), False)
+    settled = resolve_settings(recipe, checkpoint.config, find_soc("SA8255"), False)
     model = Model("tiny", checkpoint, settled, tuple(calibration))
     return fit_opening(calibrate(quantize(choose_formats(model, lpbq=True))))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from llm.artifact.container import read_section, read_trailer, write_container
 from llm.artifact.manifest import Manifest
-from llm.base.native import runner_path
+from llm.runtime.native import runner_path
 
 INCLUDE = Path(__file__).parents[1] / "runner_cpp/include"
 

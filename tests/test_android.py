@@ -15,12 +15,12 @@ from variant_support import cpu_op_pte
 
 from llm.artifact.manifest import read_manifest
 from llm.base import cache
-from llm.device import maven
-from llm.device.builds import built_for
-from llm.device.bundle import bundle_files
-from llm.device.ndk import find_ndk
+from llm.device.build import maven
+from llm.device.build.builds import built_for
+from llm.device.build.bundle import bundle_files
+from llm.device.build.ndk import find_ndk
+from llm.device.build.qnn_files import qnn_files
 from llm.device.platforms import ANDROID
-from llm.device.qnn_files import qnn_files
 from llm.errors import UserError
 
 TARGET = golden_manifest(target={"htp": 73}).target

@@ -8,8 +8,8 @@ import torch
 from llm.quant.anneal import Annealer
 from llm.quant.gptq import Hessians
 from llm.quant.rounding import round_matrix
-from llm.quant.scheme import WEIGHT_FORMATS
 from llm.quant.weights import choose_grid, dequantize
+from llm.spec.scheme import WEIGHT_FORMATS
 
 FOUR_BITS = [name for name, format in WEIGHT_FORMATS.items() if format.bits == 4]
 WIDTH = 256

@@ -15,15 +15,15 @@ from devices import SETTINGS, deploy
 from runner_support import golden_manifest
 
 from llm.artifact.container import write_container
-from llm.base import native
 from llm.base.elf import read_elf
-from llm.device.bundle import bundle_files
-from llm.device.bundle_folder import write_bundle
+from llm.device.build.bundle import bundle_files
+from llm.device.build.bundle_folder import write_bundle
+from llm.device.build.qnn_files import qnn_files
 from llm.device.platforms import ANDROID, LINUX
-from llm.device.qnn_files import qnn_files
 from llm.errors import UserError
 from llm.qnn import sdk
-from llm.qnn.socs import SOCS
+from llm.runtime import native
+from llm.spec.socs import SOCS
 
 
 def manifest(**target):

@@ -1,7 +1,6 @@
-"""What an app needs of the C library: other releases' structs, models inside files, forks, and no leaks."""
+"""What an app needs of the C library: sized structs, models inside files, forks, no leaks."""
 
 import ctypes
-import json
 import subprocess
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 from runner_support import build_app
 from variant_support import cpu_op_pte
 
-from llm.base.native import library_path
+from llm.runtime.native import library_path
 
 GOLDEN = Path(__file__).parent / "golden"
 PTE = GOLDEN / "format1.pte"

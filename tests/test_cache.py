@@ -13,13 +13,12 @@ from tiny import tiny_text
 
 import llm
 from llm.artifact.container import read_trailer
-from llm.base import cache as shelves
-from llm.base import files
+from llm.base import cache, files
 from llm.base.plugins import load_plugins
 from llm.base.sources import kit_code
 from llm.errors import UserError
 from llm.export import export
-from llm.pipeline import quantize
+from llm.stages import quantize
 
 OPTIONS = {
     "soc": "SA8255",
@@ -135,7 +134,7 @@ def test_whatever_the_weights_depend_on_misses(folder, tiny_model, empty, tmp_pa
     assert key(calibration=[text]) == key(calibration=[windows])
     keys = [key(), key(calibration=[text]), key(methods={"gptq": False}), key(scheme="16a4w")]
     keys.append(key(tiny_model(num_hidden_layers=3, seed=1)))
-    monkeypatch.setattr(shelves, "__version__", "99")
+    monkeypatch.setattr(cache, "__version__", "99")
     assert len({*keys, key()}) == 6
 
 
@@ -146,13 +145,13 @@ def test_a_damaged_label_stops_nothing(folder, expected, empty, tmp_path):
         first, second, *_ = sorted(empty.glob("*/model"))
         first.write_bytes(b"\xff\xfe")
         second.unlink()
-        assert {name for name, _, _ in shelves.listing()} == {folder.name, "(unknown)"}
+        assert {name for name, _, _ in cache.listing()} == {folder.name, "(unknown)"}
 
     damage()
     assert outcome(export(folder, tmp_path / "x.pte", **OPTIONS)) == expected
-    assert {name for name, _, _ in shelves.listing()} == {folder.name}
+    assert {name for name, _, _ in cache.listing()} == {folder.name}
     damage()
-    shelves.clear()
+    cache.clear()
     assert stages(empty) == []
 
 
@@ -164,7 +163,7 @@ def test_a_damaged_label_stops_nothing(folder, expected, empty, tmp_path):
         ("model/positions.py", "1.0 / config", "1.1 / config", {"quantize", "calibrate"}),
         ("quant/ranges.py", "_CLIP_PENALTY = 4.0", "_CLIP_PENALTY = 2.0", {"calibrate"}),
         ("qnn/wrappers.py", "0x0F", "0x1F", {"compiler"}),
-        ("quality/verdict.py", "_LOOP = 0.4", "_LOOP = 0.5", set()),
+        ("quality/diagnose/verdict.py", "_LOOP = 0.4", "_LOOP = 0.5", set()),
     ],
 )
 def test_each_stage_is_keyed_on_the_code_that_it_runs(tmp_path, monkeypatch, file, old, new, stale):
@@ -238,23 +237,23 @@ def test_an_edit_to_a_plugin_or_to_what_it_imports_misses(folder, empty, tmp_pat
 def test_clearing_spares_other_files_and_work_in_progress(folder, empty):
     simulation_of(folder, calibration_tokens=256)
     (empty / "mine.txt").write_text("not the kit's")
-    sizes = [size for model, _, size in shelves.listing() if model == "tiny"]
+    sizes = [size for model, _, size in cache.listing() if model == "tiny"]
     assert len(sizes) == 3
-    with shelves.in_use(), pytest.raises(UserError, match="using the cache"):
-        shelves.clear()
-    assert shelves.clear("another") == 0
-    assert shelves.clear() == sum(sizes)
+    with cache.in_use(), pytest.raises(UserError, match="using the cache"):
+        cache.clear()
+    assert cache.clear("another") == 0
+    assert cache.clear() == sum(sizes)
     assert stages(empty) == [] and (empty / "mine.txt").exists()
 
 
 def test_listing_survives_a_file_that_another_export_renames(tmp_path, monkeypatch):
     monkeypatch.setenv("LLM_CACHE_DIR", str(tmp_path))
-    with shelves.scratch() as folder:
+    with cache.scratch() as folder:
         (folder / "model.pte").write_bytes(bytes(1000))
         (folder.parent / ".001.1.partial").symlink_to("gone")  # listed, but no longer there
-        ((_, shelf, size),) = shelves.listing()
-        assert shelf == folder.parent and size > 1000
-    assert shelves.listing() == []
+        ((_, listed, size),) = cache.listing()
+        assert listed == folder.parent and size > 1000
+    assert cache.listing() == []
 
 
 def test_a_file_appears_whole_or_not_at_all(tmp_path):

@@ -11,15 +11,15 @@ from tiny import tiny_checkpoint
 from llm.artifact.container import read_trailer
 from llm.errors import UserError
 from llm.export import export
-from llm.qnn.socs import find_soc
-from llm.quality import advice
 from llm.quality.check import measure
-from llm.quality.compare import compare
-from llm.quality.layers import TensorError
-from llm.quality.outlook import outlook
-from llm.quality.reference import Reference
-from llm.quality.text import read_windows, window_length
-from llm.quality.verdict import max_kl
+from llm.quality.diagnose import advice
+from llm.quality.diagnose.layers import TensorError
+from llm.quality.diagnose.outlook import outlook
+from llm.quality.diagnose.verdict import max_kl
+from llm.quality.measure.compare import compare
+from llm.quality.measure.reference import Reference
+from llm.quality.measure.text import read_windows, window_length
+from llm.spec.socs import find_soc
 
 OPTIONS = {
     "soc": "SA8255",

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 from tiny import END_OF_TEXT, END_OF_TURN, TOKENS, YARN, tiny_checkpoint, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
-from llm.checkpoint import open_checkpoint, tensors
+from llm.checkpoint import open_checkpoint
+from llm.checkpoint.formats import tensors
 from llm.errors import UserError
 
 UP = "model.layers.1.mlp.up_proj.weight"

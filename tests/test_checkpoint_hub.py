@@ -12,7 +12,8 @@ import pytest
 from checkpoint_files import assert_same_logits, llama2c_bytes, sentencepiece_bytes
 from tiny import END_OF_TURN, tiny_checkpoint, tiny_model
 
-from llm.checkpoint import llama2c, open_checkpoint
+from llm.checkpoint import open_checkpoint
+from llm.checkpoint.formats import llama2c
 from llm.errors import UserError
 
 COMMIT = "c" * 40

@@ -10,8 +10,8 @@ from transformers import AutoConfig, GenerationConfig
 from llm.checkpoint import open_checkpoint
 from llm.errors import UserError
 from llm.planning.recipe import read_recipe
-from llm.planning.settings import settle
-from llm.qnn.socs import find_soc
+from llm.planning.settings import resolve_settings
+from llm.spec.socs import find_soc
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_the_context_stays_within_a_sliding_window(tmp_path, family, changes, wi
     def contexts(length):
         (tmp_path / "recipe.toml").write_text(f'source = "."\ncontext = {length}')
         recipe = read_recipe(tmp_path / "recipe.toml")
-        return settle(recipe, config, find_soc("SM8650"), False).context
+        return resolve_settings(recipe, config, find_soc("SM8650"), False).context
 
     assert contexts(window or 8192) == (window or 8192,)
     with pytest.raises(UserError, match=f"sliding window of {window}" if window else "'s 8192"):

@@ -12,7 +12,8 @@ from checkpoint_files import assert_same_logits, edit_json, meta_state
 from sentencepiece import SentencePieceProcessor
 from tiny import END_OF_TEXT, FAMILIES, WORDS, tiny_model
 
-from llm.checkpoint import open_checkpoint, vocabularies
+from llm.checkpoint import open_checkpoint
+from llm.checkpoint.tokenizer import vocabularies
 from llm.errors import UserError
 
 LLAMA3_SPLIT = (  # as Meta publishes it

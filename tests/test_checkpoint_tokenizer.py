@@ -13,7 +13,8 @@ from tiny import CHATML, TOKENS, tiny_model, tiny_text, tiny_tokenizer
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from llm.checkpoint import open_checkpoint, timed_tokenizer
+from llm.checkpoint import open_checkpoint
+from llm.checkpoint.tokenizer import timed as timed_tokenizer
 from llm.corpus.rendering import encode
 from llm.errors import UserError
 from llm.text.chat import bos_id, chat_traits

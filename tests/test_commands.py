@@ -11,9 +11,9 @@ from command_support import llm
 from tiny import tiny_text
 
 from llm.artifact.container import read_trailer
+from llm.artifact.costs import describe, step_costs
 from llm.artifact.manifest import read_manifest
 from llm.planning.recipe import shipped
-from llm.planning.speed import describe, step_costs
 
 
 @pytest.mark.parametrize(

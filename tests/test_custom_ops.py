@@ -17,10 +17,10 @@ from llm import UserError
 from llm.artifact.container import read_trailer
 from llm.artifact.fallbacks import cpu_ops
 from llm.artifact.manifest import read_manifest
-from llm.checkpoint import ModelConfig
 from llm.model.graph import op_name
 from llm.model.variants import BLOCKS
-from llm.qnn.builder import RULES
+from llm.qnn.lowering.builder import RULES
+from llm.spec.config import ModelConfig
 
 SOUND_DB = 40
 

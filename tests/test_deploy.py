@@ -12,9 +12,9 @@ import psutil
 import pytest
 from devices import Phones, deploy, script, sshd, take_pushed, wait_until
 
-from llm.base import native
 from llm.device import open_runner
 from llm.errors import UserError
+from llm.runtime import native
 
 HOSTILE = "-x 'a' \"b\" $(touch ran) `id` $HOME \\n * ; é😀\r\n\t%s {0} !"
 GREEDY = ["--raw", "--temperature", "0", "--max-tokens", "2", "--json"]

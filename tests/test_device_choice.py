@@ -8,13 +8,13 @@ import pytest
 from devices import Phones, script
 from runner_support import golden_manifest
 
-from llm.base import native
-from llm.device import choice
-from llm.device.choice import choose_device, choose_target
-from llm.device.diagnosis import diagnose
 from llm.device.platforms import ANDROID, LINUX
-from llm.device.runner_flags import make_invocation, split_flags
+from llm.device.remote import choice
+from llm.device.remote.choice import choose_device, choose_target
+from llm.device.remote.diagnosis import diagnose
+from llm.device.remote.invocation import make_invocation, split_flags
 from llm.errors import UserError
+from llm.runtime import native
 
 MANIFEST = golden_manifest(
     target={"emulator": False},

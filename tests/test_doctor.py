@@ -7,10 +7,10 @@ import pytest
 from devices import Phones, script
 
 from llm import doctor
-from llm.base import native
-from llm.device import maven
+from llm.device.build import maven
 from llm.errors import UserError
 from llm.qnn import sdk
+from llm.runtime import native
 
 
 def verdicts(text):

@@ -12,15 +12,15 @@ from tiny import END_OF_TEXT, START_OF_TURN, tiny_checkpoint, tiny_tokenizer
 import llm
 from llm.checkpoint import open_checkpoint
 from llm.errors import UserError
-from llm.pipeline.batch import Batch, Copy
-from llm.pipeline.model import Model
-from llm.pipeline.quantize import quantize
-from llm.pipeline.write import draw, write
 from llm.planning.effort import plan_effort
-from llm.planning.plan import Target, make_plan
+from llm.planning.plan import make_plan
 from llm.planning.recipe import Recipe
-from llm.planning.settings import settle
-from llm.qnn.socs import find_soc
+from llm.planning.settings import resolve_settings
+from llm.simulation.batch import Batch, Copy
+from llm.simulation.model import Model
+from llm.spec.socs import Target, find_soc
+from llm.stages.quantize import quantize
+from llm.stages.write import draw, write
 
 SOC = find_soc("SA8255")
 SHORT = {"max_position_embeddings": 48}  # so that writing takes few steps
@@ -30,7 +30,9 @@ def model_of(folder, files=(), **settings):
     checkpoint = open_checkpoint(str(folder))
     defaults = {"scheme": "16a4w", "effort": "high", "calibration_tokens": 256}
     recipe = Recipe("tiny", str(folder)).changed("the test", **defaults | settings)
-    return Model("tiny", checkpoint, settle(recipe, checkpoint.config, SOC, False), tuple(files))
+    return Model(
+        "tiny", checkpoint, resolve_settings(recipe, checkpoint.config, SOC, False), tuple(files)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def short(tmp_path_factory):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "smollm3"])
 def test_a_batch_gives_the_logits_of_transformers(tmp_path, monkeypatch, family):
-    monkeypatch.setattr("llm.checkpoint.config._ROWS", 200)
+    monkeypatch.setattr("llm.spec.config._ROWS", 200)
     folder = tiny_checkpoint(tmp_path / "model", family)
     model, reference = model_of(folder), float_model(folder)
     for parameter in reference.parameters():
@@ -122,7 +124,7 @@ def test_a_block_with_a_custom_op_writes_text_too(short, monkeypatch):
 def test_the_plan_counts_it_and_the_cache_stays_bounded(short):
     model = model_of(short, calibration_tokens=16384)
     deep = replace(model.config, layers=64, kv_heads=4, head_dim=256, max_positions=4096)
-    settings = settle(Recipe("deep", "", "16a4w", effort="high"), deep, SOC, False)
+    settings = resolve_settings(Recipe("deep", "", "16a4w", effort="high"), deep, SOC, False)
     assert 1e9 < plan_effort(deep, settings).host_bytes < 2.3e9
     high, normal = (
         make_plan(deep, replace(settings, effort=effort, shards=64), Target(SOC, True))

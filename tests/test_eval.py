@@ -25,11 +25,11 @@ from llm.errors import UserError
 from llm.export import export
 from llm.model import variants
 from llm.model.block import Block
-from llm.pipeline.model import Model
-from llm.quality import compare
-from llm.quality.generation import divergence, repetition
-from llm.quality.reference import Reference
-from llm.quality.text import encode_stream, read_windows
+from llm.quality.measure import compare
+from llm.quality.measure.generation import divergence, repetition
+from llm.quality.measure.reference import Reference
+from llm.quality.measure.text import encode_stream, read_windows
+from llm.simulation.model import Model
 
 
 @pytest.fixture

@@ -15,10 +15,10 @@ from torch.nn import functional
 
 from llm.errors import UserError
 from llm.info import info
-from llm.quality.margins import estimates
-from llm.quality.reference import Reference
-from llm.quality.side_by_side import _findings
-from llm.quality.side_summary import with_margin
+from llm.quality.measure.margins import estimates
+from llm.quality.measure.reference import Reference
+from llm.quality.report.side_by_side import _findings
+from llm.quality.report.side_summary import with_margin
 
 GOLDEN = Path(__file__).parent / "golden"
 

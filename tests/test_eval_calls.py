@@ -15,14 +15,14 @@ from transformers import AutoModelForCausalLM
 from llm.artifact.manifest import read_manifest
 from llm.errors import UserError
 from llm.export import export
-from llm.quality import float_decoding
-from llm.quality.calls import same_json
-from llm.quality.float_chat import read_calls
-from llm.quality.float_decoding import Task, decode
+from llm.quality.measure import float_decoding
+from llm.quality.measure.calls import same_json
+from llm.quality.measure.float_chat import read_calls
+from llm.quality.measure.float_decoding import Task, decode
+from llm.quality.measure.reference import Reference
+from llm.quality.measure.requests import read_requests
 from llm.quality.options import Options
-from llm.quality.reference import Reference
-from llm.quality.requests import read_requests
-from llm.quality.summary import summary
+from llm.quality.report.summary import summary
 
 OSLO = {"name": "weather", "arguments": {"city": "Oslo", "unit": "°C"}}
 KELVIN = {"name": "weather", "arguments": {"city": "Rome", "unit": "K"}}  # it breaks the schema
@@ -162,7 +162,9 @@ def test_the_float_model_keeps_to_a_requests_choice_and_limits(taught, tmp_path,
 
 def test_builds_share_a_float_run_a_table_and_a_report(taught, tmp_path, capfd, monkeypatch):
     runs = []
-    monkeypatch.setattr("llm.quality.float_chat.decode", lambda *a: runs.append(a) or decode(*a))
+    monkeypatch.setattr(
+        "llm.quality.measure.float_chat.decode", lambda *a: runs.append(a) or decode(*a)
+    )
     other, report = shutil.copy(taught, taught.with_name("y.pte")), tmp_path / "report.html"
     file = tmp_path / "list.json"
     bodies = [{"messages": m, "tools": TOOLS} for m in (ask("story"), ask("<b>water"))]

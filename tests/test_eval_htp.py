@@ -8,8 +8,8 @@ from tiny import TOKENS
 
 from llm.errors import UserError
 from llm.export import export
-from llm.quality import host
-from llm.quality.generation import make_prompts
+from llm.quality.measure import host
+from llm.quality.measure.generation import make_prompts
 
 
 def on_htp(capfd, path, *arguments, **options):

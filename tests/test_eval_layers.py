@@ -5,12 +5,12 @@ import torch
 from eval_support import Page, command, evaluated, reopened, spoiled
 from tiny import START_OF_TURN
 
-from llm.pipeline.quantized import Quantized
-from llm.quality.layers import tensor_errors
-from llm.quality.report import render
-from llm.quality.text import Window
-from llm.quality.verdict import judge
+from llm.quality.diagnose.layers import tensor_errors
+from llm.quality.diagnose.verdict import judge
+from llm.quality.measure.text import Window
+from llm.quality.report.page import render
 from llm.quant.encoding import Encoding
+from llm.simulation.quantized import Quantized
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ from tiny import START_OF_TURN, TOKENS
 from llm.errors import UserError
 from llm.export import export
 from llm.info import info
-from llm.pipeline.compile import compile_all
 from llm.qnn import compiler, worker
 from llm.qnn.ir import Op, Segment, Value
 from llm.qnn.options import compile_options
-from llm.qnn.socs import find_soc
 from llm.quant.encoding import UNIT
+from llm.spec.socs import find_soc
+from llm.stages.compile import compile_all
 
 # The least SQNR against float. Random weights of this size quantize far worse than trained ones.
 CASES = [

@@ -23,9 +23,9 @@ from transformers import AutoModelForCausalLM
 from llm.checkpoint import open_checkpoint
 from llm.errors import UserError
 from llm.export import export
-from llm.pipeline.assemble import text_parts
-from llm.pipeline.model import Model
-from llm.quality.reference import Reference
+from llm.quality.measure.reference import Reference
+from llm.simulation.model import Model
+from llm.stages.assemble import text_parts
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 

@@ -17,8 +17,8 @@ import llm
 from llm.checkpoint import open_checkpoint
 from llm.info import info
 from llm.planning.recipe import read_recipe
-from llm.planning.settings import settle
-from llm.qnn.socs import find_soc
+from llm.planning.settings import resolve_settings
+from llm.spec.socs import find_soc
 
 GOLDEN = Path(__file__).parent / "golden"
 FLAGS = ["--temperature", 0, "--max-tokens", 8, "--repetition-penalty", 1.5]
@@ -94,7 +94,9 @@ def test_format_3_opens_raw_text_as_the_float_model_does():
 
 def test_a_recipe_of_the_first_release_means_the_same(tiny_model):
     config = open_checkpoint(str(tiny_model())).config
-    settings = settle(read_recipe(GOLDEN / "format1.toml"), config, find_soc("SM8650"), False)
+    settings = resolve_settings(
+        read_recipe(GOLDEN / "format1.toml"), config, find_soc("SM8650"), False
+    )
     assert (settings.kv_bits, settings.context, settings.step_tokens) == (16, (64, 128), [4, 32])
     assert not settings.methods.rotate_residual
     assert settings.weights["layers.1.mlp.down_proj"] == "int8"

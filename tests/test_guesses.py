@@ -13,7 +13,7 @@ from llm.artifact.manifest import read_manifest
 from llm.checkpoint import open_checkpoint
 from llm.corpus.calibration import CalibrationText
 from llm.export import export
-from llm.pipeline.guesses import ENTRY, ngram_key, tabulate
+from llm.stages.guesses import ENTRY, ngram_key, tabulate
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from devices import require
 from runner_support import message_of, streamed
 
 import llm
-from llm.base.native import library_path
+from llm.runtime.native import library_path
 
 TESTS = Path(__file__).parent
 PTE = TESTS / "golden/format1.pte"

@@ -19,15 +19,15 @@ import llm
 from llm.artifact.manifest import read_manifest
 from llm.errors import UserError
 from llm.export import export
-from llm.pipeline.lower import lower_step
-from llm.pipeline.sweep import Parts
-from llm.pipeline.trial import run_trials
-from llm.qnn import rules
-from llm.qnn.builder import RULES
-from llm.qnn.socs import find_soc
-from llm.quality.lowering import check_lowering, extreme_layers
+from llm.qnn.lowering import rules
+from llm.qnn.lowering.builder import RULES
+from llm.quality.diagnose.lowering import check_lowering, extreme_layers
+from llm.quality.diagnose.trial import run_trials
 from llm.quant.encoding import UNIT, Encoding
 from llm.quant.simulate import truncate_softmax
+from llm.simulation.parts import Parts
+from llm.spec.socs import find_soc
+from llm.stages.lower import lower_step
 
 OPTIONS = {"emulator": True, "context": 128, "prefill": 32, "calibration_tokens": 2048}
 

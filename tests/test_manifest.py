@@ -15,8 +15,8 @@ from llm import UserError
 from llm.artifact import places
 from llm.artifact.container import read_trailer
 from llm.artifact.manifest import read_manifest
-from llm.checkpoint import Llama3Scaling, ModelConfig
 from llm.info import info
+from llm.spec.config import Llama3Scaling, ModelConfig
 
 GOLDEN = Path(__file__).parent / "golden/format1.pte"
 

@@ -12,13 +12,13 @@ from variant_support import exported, gated, opened, variant
 import llm
 from llm import UserError
 from llm.artifact.manifest import PackageRecord, StepRecord, read_manifest
-from llm.pipeline import assemble
-from llm.pipeline import compile as compiling
-from llm.pipeline.reopen import reopen
-from llm.qnn.builder import RULES
+from llm.qnn.lowering.builder import RULES
 from llm.qnn.options import compile_options
 from llm.qnn.packages import PACKAGES
-from llm.qnn.socs import find_soc
+from llm.spec.socs import find_soc
+from llm.stages import assemble
+from llm.stages import compile as compiling
+from llm.stages.reopen import reopen
 
 INTERFACE = "DemoInterfaceProvider"
 NO_STEP = StepRecord(1, 2, 1, "", [], ddr_bytes=None, spill_bytes=None, est_cycles=None)

@@ -10,9 +10,9 @@ from plan_support import QWEN, QWEN_4B, SMOL, planned
 
 from llm.errors import UserError
 from llm.export import export
-from llm.planning.plan import Target, make_plan
+from llm.planning.plan import make_plan
 from llm.planning.recipe import find_recipe, shipped
-from llm.qnn.socs import find_soc
+from llm.spec.socs import Target, find_soc
 
 
 @pytest.mark.parametrize("spelling", ["qwen3-1.7b", "Qwen3-1.7B", "qwen3-1_7b", "Qwen/Qwen3-1.7B"])

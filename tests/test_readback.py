@@ -9,13 +9,13 @@ from variant_support import exported, gated, variant
 
 from llm import UserError
 from llm.artifact.container import read_trailer
-from llm.device.choice import choose_target
+from llm.device.remote.choice import choose_target
 from llm.export import export
 from llm.info import info
-from llm.pipeline import compile as compiling
-from llm.pipeline import lower
 from llm.planning.job import plan_job
 from llm.planning.recipe import find_recipe
+from llm.stages import compile as compiling
+from llm.stages import lower
 
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "vocab_size": 2048}
 DEVICE = {"emulator": False, "scheme": "16a8w"}
@@ -79,7 +79,7 @@ def test_a_binary_that_differs_stops_the_export(tiny_model, tmp_path, monkeypatc
 
 def test_a_manifest_that_differs_stops_the_export(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "llm.pipeline.assemble.cache_names", lambda i: [(f"k{1 - i}", "x"), ("mask", "y")]
+        "llm.stages.assemble.cache_names", lambda i: [(f"k{1 - i}", "x"), ("mask", "y")]
     )
     with pytest.raises(UserError, match="is not the manifest's mask"):
         exported(tiny_model(), tmp_path)

@@ -12,7 +12,7 @@ from runner_support import command, message_of, refusal, run, streamed, turns
 from transformers import AutoTokenizer
 
 import llm
-from llm.device.runner_flags import make_invocation, split_flags
+from llm.device.remote.invocation import make_invocation, split_flags
 from llm.errors import UserError
 
 GOLDEN = Path(__file__).parent / "golden"

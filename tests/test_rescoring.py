@@ -12,14 +12,14 @@ from runner_support import golden_manifest, sqnr
 import llm
 from llm.artifact.manifest import read_manifest
 from llm.export import export
-from llm.pipeline.sweep import load
 from llm.planning.recipe import Recipe
-from llm.planning.settings import settle
-from llm.qnn.socs import find_soc
-from llm.quality.layers import tensor_errors
-from llm.quality.text import read_windows
+from llm.planning.settings import resolve_settings
+from llm.quality.diagnose.layers import tensor_errors
+from llm.quality.measure.text import read_windows
 from llm.quant.encoding import Encoding
 from llm.quant.rescoring import Rescorer
+from llm.simulation.parts import load
+from llm.spec.socs import find_soc
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ from llm.quant.rescoring import Rescorer
 )
 def test_the_heads_format_and_its_rescoring_follow_the_recipe(recipe, format, rescored):
     recipe = replace(Recipe("tiny", "", scheme="16a4w"), **recipe)
-    settings = settle(recipe, golden_manifest().model.config, find_soc("SM8650"), False)
+    settings = resolve_settings(recipe, golden_manifest().model.config, find_soc("SM8650"), False)
     assert (settings.weights["lm_head"], settings.methods.rescore_head) == (format, rescored)
 
 
@@ -90,7 +90,7 @@ def head_alone(model):
     ("soc", "tied", "vocab", "verify"), [("SM8650", True, 640, 4), ("SA8295", False, 700, 0)]
 )
 def test_the_runner_follows_the_simulation(tmp_path, monkeypatch, soc, tied, vocab, verify):
-    monkeypatch.setattr("llm.pipeline.rescoring.candidate_count", lambda *_: 100)
+    monkeypatch.setattr("llm.simulation.rescoring.candidate_count", lambda *_: 100)
     config = {"vocab_size": vocab, "num_hidden_layers": 1, "tie_word_embeddings": tied}
     folder = planted(tmp_path / "model", "llama", head_alone, **config)
     options = {"context": 64, "prefill": 32, "verify": verify, "calibration_tokens": 512}

@@ -8,8 +8,8 @@ from torchao.quantization import MappingType, choose_qparams_affine, quantize_af
 from llm.quant.encoding import Encoding
 from llm.quant.gptq import Hessians
 from llm.quant.rounding import round_matrix
-from llm.quant.scheme import WEIGHT_FORMATS
 from llm.quant.weights import dequantize
+from llm.spec.scheme import WEIGHT_FORMATS
 
 
 def problem(width=640):

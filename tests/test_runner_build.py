@@ -14,7 +14,7 @@ from runner_support import refusal, turns
 from tiny import START_OF_TURN
 
 import llm
-from llm.base.native import library_path
+from llm.runtime.native import library_path
 
 ROOT = Path(__file__).parents[1]
 TOOLS = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

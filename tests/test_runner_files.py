@@ -19,8 +19,8 @@ from tokenizers import Tokenizer
 
 import llm
 from llm.artifact.container import read_trailer
-from llm.device import transfer
-from llm.device.runner_flags import make_invocation, split_flags
+from llm.device.remote import transfer
+from llm.device.remote.invocation import make_invocation, split_flags
 from llm.errors import UserError
 
 GOLDEN = Path(__file__).parent / "golden"

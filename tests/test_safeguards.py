@@ -14,11 +14,11 @@ import llm.export
 import llm.info
 from llm.base import cli, console, files
 from llm.errors import UserError
-from llm.pipeline import stages
 from llm.planning.job import plan_job
-from llm.planning.plan import Target, check_disk
+from llm.planning.plan import check_disk
 from llm.planning.recipe import Recipe, find_recipe
-from llm.qnn.socs import find_soc
+from llm.spec.socs import Target, find_soc
+from llm.stages import order as stages
 
 GOLDEN = Path(__file__).parent / "golden/format1.pte"
 NOT_UTF8 = os.fsdecode(b"caf\xe9")

@@ -17,12 +17,12 @@ from variant_support import gated, variant
 
 from llm import Session, UserError
 from llm.artifact.manifest import read_manifest
-from llm.base.native import library_path
 from llm.model.positions import rope_rows
-from llm.pipeline import backend
-from llm.pipeline.reopen import reopen
-from llm.pipeline.resident import Part, Resident
 from llm.quant.encoding import SIGNED_UNIT
+from llm.runtime.native import library_path
+from llm.simulation import backend
+from llm.simulation.resident import Part, Resident
+from llm.stages.reopen import reopen
 
 GOLDEN = Path(__file__).parent / "golden"
 GREEDY = {"temperature": 0, "repetition_penalty": 1}

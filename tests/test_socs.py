@@ -11,10 +11,10 @@ from quant_support import simulation_of
 
 from llm.artifact.container import read_trailer
 from llm.errors import UserError
-from llm.pipeline.lower import lower_step
 from llm.qnn.compiler import compile_binary
 from llm.qnn.options import compile_options
-from llm.qnn.socs import SOCS, find_soc, identify
+from llm.spec.socs import SOCS, find_soc, identify
+from llm.stages.lower import lower_step
 
 EVERY_SOC = pytest.mark.parametrize("soc", SOCS, ids=lambda soc: soc.name)
 
@@ -45,7 +45,7 @@ def test_the_table_is_executorchs():
 
 
 def test_the_table_loads_without_torch():
-    check = "import sys, llm.qnn.socs; sys.exit(bool({'torch', 'executorch'} & set(sys.modules)))"
+    check = "import sys, llm.spec.socs; sys.exit(bool({'torch', 'executorch'} & set(sys.modules)))"
     assert subprocess.call([sys.executable, "-c", check]) == 0
 
 

@@ -13,8 +13,8 @@ from llm.export import export
 from llm.model.block import load_block
 from llm.model.walk import run_block
 from llm.quant.hadamard import rotate
-from llm.quant.methods import Methods
 from llm.quant.transforms.rotate_residual import Rotation
+from llm.spec.methods import Methods
 
 NONE = {field.name: False for field in fields(Methods)}
 ODD = {"hidden_size": 72, "head_dim": 12, "attention_bias": True, "mlp_bias": True}

@@ -15,12 +15,12 @@ from llm.artifact.manifest import read_manifest
 from llm.checkpoint import open_checkpoint
 from llm.errors import UserError
 from llm.export import export
-from llm.pipeline.choose import layer_costs
-from llm.pipeline.simulation import Simulation
-from llm.pipeline.sweep import Parts
 from llm.planning.recipe import find_recipe
-from llm.quant.scheme import WEIGHT_FORMATS
-from llm.tuning.budget import NOISE, Budget, Prices
+from llm.quant.tuning.budget import NOISE, Budget, CostModel
+from llm.simulation.layerwise import Simulation
+from llm.simulation.parts import Parts
+from llm.spec.scheme import WEIGHT_FORMATS
+from llm.stages.choose import layer_costs
 
 SMOL_360 = replace(SMOL, hidden=960, mlp=2560, heads=15, kv_heads=5)
 SMOL_1700 = replace(SMOL, hidden=2048, mlp=8192, heads=32, kv_heads=32)
@@ -36,9 +36,9 @@ def uneven(tmp_path_factory):
     return planted(tmp_path_factory.mktemp("uneven"), "llama", one_loud_mlp)
 
 
-def prices(config, **options):
+def cost_model(config, **options):
     settings = planned(config, context=1024, scheme="16a4w", **options)[0]
-    return settings, Prices(config, settings)
+    return settings, CostModel(config, settings)
 
 
 @pytest.mark.parametrize("layers", ["layers.0.self_attn.*", "layers.0.mlp.*", "layers.1.mlp.*"])
@@ -88,7 +88,7 @@ def test_an_export_widens_the_fragile_layers_and_keeps_named_formats(uneven, tmp
 
 @pytest.mark.parametrize("bits", [4.2, 4.8, 6, 9])
 def test_the_budget_goes_to_the_layers_that_hurt(bits):
-    _, own = prices(replace(SMOL, layers=12))
+    _, own = cost_model(replace(SMOL, layers=12))
     costs = {f"layers.{i}.mlp.up_proj": 3.0**i for i in range(12)}
     least, most = (own.of(own.narrowest(costs) | dict.fromkeys(costs, f)) for f in ("int4", "int8"))
     budget = least.bits + (bits - 4) / 4 * (most.bits - least.bits)
@@ -99,7 +99,7 @@ def test_the_budget_goes_to_the_layers_that_hurt(bits):
 
 
 def test_a_budget_in_cycles_is_kept_and_spent():
-    settings, own = prices(QWEN)
+    settings, own = cost_model(QWEN)
     costs = {name: 1.02**i for i, name in enumerate(settings.open_layers)}
     for lpbq in (False, True):
         chosen = own.allocate(costs, Budget(cycles=36e6), lpbq)
@@ -110,7 +110,7 @@ def test_a_budget_in_cycles_is_kept_and_spent():
 
 def block_cycles(config, widths, verify):
     options = {"weights": {"16a4w": {"layers.*": "int4"} | widths}, "verify": verify}
-    one, two = (prices(replace(config, layers=n), **options) for n in (1, 2))
+    one, two = (cost_model(replace(config, layers=n), **options) for n in (1, 2))
     return two[1].of(two[0].weights).cycles - one[1].of(one[0].weights).cycles
 
 
@@ -146,7 +146,7 @@ def test_cycles_of_a_verify_step_are_foretold(config, verify, cycles):
 
 
 def test_a_verify_step_changes_no_format():
-    assert prices(QWEN, verify=0)[0].weights == prices(QWEN, verify=32)[0].weights
+    assert cost_model(QWEN, verify=0)[0].weights == cost_model(QWEN, verify=32)[0].weights
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_a_verify_step_changes_no_format():
 )
 def test_a_hopeless_budget_names_the_least(budget, words):
     with pytest.raises(UserError, match=words):
-        prices(SMOL, verify=0)[1].require_room(budget)
+        cost_model(SMOL, verify=0)[1].require_room(budget)
 
 
 def test_tune_promotes_the_layer_that_matters_within_its_budget(uneven, tmp_path):

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from llm.checkpoint.hf_tokenizer import load_tokenizer
 from llm.checkpoint.store import locate
+from llm.checkpoint.tokenizer.loading import load_tokenizer
 from llm.text.chat import chat_format, chat_traits
 from llm.text.chat_check import runner_ids
 from llm.text.chat_template import Chat

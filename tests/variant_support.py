@@ -9,12 +9,12 @@ from tiny import START_OF_TURN, tiny_text, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 import llm
-from llm.device.choice import choose_target
+from llm.device.remote.choice import choose_target
 from llm.export import export
-from llm.pipeline.inspection import inspect_and_fetch
-from llm.pipeline.model import Model
 from llm.planning.job import plan_job
 from llm.planning.recipe import find_recipe
+from llm.simulation.model import Model
+from llm.stages.inspection import inspect_and_fetch
 
 SMALL = {"scheme": "16a16w", "context": 64, "prefill": 32, "calibration_tokens": 2048}
 _numbers = itertools.count()

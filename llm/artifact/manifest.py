@@ -15,9 +15,9 @@ from msgspec import Struct
 
 from llm.artifact import places
 from llm.artifact.container import AGAIN, read_trailer, write_container
-from llm.artifact.settings import Settings
-from llm.checkpoint.config import ModelConfig
 from llm.errors import UserError
+from llm.spec.config import ModelConfig
+from llm.spec.settings import Settings
 
 
 class PackageRecord(Struct):
@@ -34,6 +34,11 @@ class TargetRecord(Struct):
     shared_weights: bool
     op_packages: list[PackageRecord]
     device_bytes: int | None = None
+
+    @property
+    def local_backend(self) -> str:
+        """What runs the file on this computer by default: the emulator, if it can load it."""
+        return "htp" if self.emulator else "sim"
 
 
 class TextRecord(Struct):
@@ -131,7 +136,7 @@ class ModelRecord(Struct):
 class OriginRecord(Struct):
     kit_version: str
     calibration: list[str]
-    weights_key: str  # the cache's shelf of the rounded weights
+    weights_key: str  # the cache's folder of the rounded weights
     weights_digests: list[str]
 
 
@@ -179,8 +184,8 @@ def read_manifest(path: Path, verify: bool = False) -> Manifest:
         manifest = msgspec.convert(read_trailer(path, verify), Manifest)
     except msgspec.ValidationError as error:
         raise UserError(f"{path} has a damaged manifest: {error}", AGAIN) from None
-    shelf, soc = manifest.origin.weights_key, manifest.target.soc
-    _change_paths(manifest, lambda name: places.locate(name, path, shelf, soc))
+    weights_key, soc = manifest.origin.weights_key, manifest.target.soc
+    _change_paths(manifest, lambda name: places.locate(name, path, weights_key, soc))
     return manifest
 
 
@@ -192,8 +197,8 @@ def write_pte(
 ) -> None:
     shipped = msgspec.convert(msgspec.to_builtins(manifest), Manifest)  # a checked copy
     taken: dict[str, str] = {}
-    shelf, soc = manifest.origin.weights_key, manifest.target.soc
-    _change_paths(shipped, lambda name: places.shorten(name, path, shelf, soc, taken))
+    weights_key, soc = manifest.origin.weights_key, manifest.target.soc
+    _change_paths(shipped, lambda name: places.shorten(name, path, weights_key, soc, taken))
     write_container(path, write_program, sections, msgspec.to_builtins(shipped))
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import xxhash
 
-from llm.base.cache import Shelf
+from llm.base.cache import CacheDir
 
 
-def shorten(name: str, pte: Path, shelf: str, soc: str, taken: dict[str, str]) -> str:
+def shorten(name: str, pte: Path, weights_key: str, soc: str, taken: dict[str, str]) -> str:
     """What is no absolute path, such as a Hugging Face id, stays as it is.
 
     `taken` gathers the short names in this file, with the path that each stands for.
@@ -30,18 +30,18 @@ def shorten(name: str, pte: Path, shelf: str, soc: str, taken: dict[str, str]) -
         beside = os.path.normpath(folder / short)
         if (beside == name or not os.path.exists(beside)) and taken.setdefault(short, name) == name:
             break
-    with (weights := Shelf(shelf)).locked():
+    with (weights := CacheDir(weights_key)).locked():
         weights.put(_entry(short, soc), lambda path: path.write_bytes(os.fsencode(name)))
     return short
 
 
-def locate(name: str, pte: Path, shelf: str, soc: str) -> str:
+def locate(name: str, pte: Path, weights_key: str, soc: str) -> str:
     """The inverse of `shorten`, as far as this computer allows."""
     if not name.startswith("./"):
         return name
     if os.path.exists(beside := os.path.normpath(pte.parent.resolve() / name)):
         return beside
-    remembered = Shelf(shelf).find(_entry(name, soc))
+    remembered = CacheDir(weights_key).find(_entry(name, soc))
     return os.fsdecode(remembered.path.read_bytes()) if remembered else name
 
 

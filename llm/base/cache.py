@@ -5,7 +5,6 @@ simply missing.
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import portalocker
 import xxhash
 
 from llm import __version__
@@ -32,7 +32,7 @@ class Entry:
     digest: str
 
 
-class Shelf:
+class CacheDir:
     """The entries of one stage for one set of inputs."""
 
     def __init__(self, name: str, label: str = "") -> None:
@@ -40,7 +40,7 @@ class Shelf:
         self._label = label
 
     @classmethod
-    def of(cls, stage: str, label: str, inputs: Any) -> "Shelf":
+    def of(cls, stage: str, label: str, inputs: Any) -> "CacheDir":
         """`inputs` is JSON data of all that the entries depend on; `label` names their model."""
         key = xxhash.xxh3_128_hexdigest(json.dumps([__version__, inputs], sort_keys=True).encode())
         return cls(f"{stage}-{key}", label)
@@ -50,9 +50,9 @@ class Shelf:
         """For writing. A second export of the same thing waits here, and then finds it done."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "lock").open("a") as lock:
-            if not _try_lock(lock, fcntl.LOCK_EX):
+            if not _try_lock(lock):
                 console.say("waiting for another export that is doing the same work")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                portalocker.lock(lock, portalocker.LOCK_EX)
             if self._label:
                 self.put(_LABEL, lambda path: path.write_bytes(os.fsencode(self._label)))
             yield
@@ -90,7 +90,7 @@ class Shelf:
 def in_use() -> Iterator[None]:
     """Keeps `clear` away. It first removes the scratch folders of processes that were killed."""
     with _usage_lock() as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
+        portalocker.lock(lock, portalocker.LOCK_SH)
         _remove_abandoned()
         yield
 
@@ -102,40 +102,40 @@ def scratch() -> Iterator[Path]:
     It is in the cache, since /tmp may be memory, and so that a killed process leaves it for no
     longer than until the cache is next used.
     """
-    shelf = Shelf.of("scratch", "(temporary)", uuid.uuid4().hex)
-    with in_use(), shelf.locked():
+    cached = CacheDir.of("scratch", "(temporary)", uuid.uuid4().hex)
+    with in_use(), cached.locked():
         try:
-            (shelf.folder / "files").mkdir(0o700)
-            yield shelf.folder / "files"
+            (cached.folder / "files").mkdir(0o700)
+            yield cached.folder / "files"
         finally:
-            shutil.rmtree(shelf.folder)
+            shutil.rmtree(cached.folder)
 
 
 def _remove_abandoned() -> None:
-    # A shelf gets `files` only once its owner has the lock, which the kernel frees with the owner.
+    # A folder gets `files` only once its owner has the lock, which the kernel frees with the owner.
     for files_folder in cache_folder().glob(f"scratch-{_KEY}/files"):
         folder = files_folder.parent
         with contextlib.suppress(OSError), (folder / "lock").open("r+") as lock:
-            if _try_lock(lock, fcntl.LOCK_EX):
+            if _try_lock(lock):
                 shutil.rmtree(files_folder)  # first, so that the lock stays if this fails
                 shutil.rmtree(folder)
 
 
 def listing() -> list[tuple[str, Path, int]]:
-    """The label, folder and size in bytes of each shelf."""
-    shelves = []
+    """The label, folder and size in bytes of each `CacheDir`."""
+    found = []
     for folder in cache_folder().glob(f"*-{_KEY}"):
         if (folder / "lock").exists():  # else it is not ours
-            label = Shelf(folder.name).find(_LABEL)
+            label = CacheDir(folder.name).find(_LABEL)
             name = os.fsdecode(label.path.read_bytes()) if label else "(unknown)"
-            shelves.append((name, folder, _size(folder)))
-    return sorted(shelves)
+            found.append((name, folder, _size(folder)))
+    return sorted(found)
 
 
 def clear(model: str | None = None) -> int:
-    """Removes the shelves of one model, or of all, and nothing else. Returns the bytes freed."""
+    """Removes the folders of one model, or of all, and nothing else. Returns the bytes freed."""
     with _usage_lock() as lock:
-        if not _try_lock(lock, fcntl.LOCK_EX):
+        if not _try_lock(lock):
             raise UserError("an export or evaluation is using the cache", "wait until it ends")
         chosen = [(folder, size) for name, folder, size in listing() if model in (None, name)]
         for folder, _ in chosen:
@@ -163,9 +163,8 @@ def _usage_lock() -> IO[str]:
         ) from error
 
 
-def _try_lock(file: IO[str], kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _try_lock(file: IO[str]) -> bool:
+    with contextlib.suppress(portalocker.AlreadyLocked):
+        portalocker.lock(file, portalocker.LOCK_EX | portalocker.LOCK_NB)
+        return True
+    return False

@@ -42,6 +42,11 @@ def add_calibration(add: Callable[..., object]) -> None:
     add("--mix-calibration", **switch, help="use your text and the kit's corpus, half each")
 
 
+def add_device(add: Callable[..., object]) -> None:
+    purpose = "an adb serial or ssh://user@host[:port] (default: the attached device that matches)"
+    add("--device", metavar="NAME", help=purpose)
+
+
 def positive(text: str) -> int:
     """An argparse type."""
     if not text.isdecimal() or int(text) < 1:

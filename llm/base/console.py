@@ -1,8 +1,13 @@
 """All that commands print. Messages and bars go to stderr, so that stdout holds results alone."""
 
+import contextlib
+import os
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from tqdm import tqdm
@@ -27,18 +32,42 @@ def warn(message: str) -> None:
 
 def bar(stage: str, items: Iterable[Any] | None = None, total: int | None = None) -> Bar:
     """A progress bar named `stage`. A log file gets an update every 30 seconds."""
+    layout = "{desc} {bar:30} {n_fmt}/{total_fmt} [{elapsed}<{remaining}]"
+    return _ticking(items, desc=f"{stage:<10}", total=total, bar_format=layout, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def busy(what: str) -> Iterator[None]:
+    """For work that has no steps to count. A terminal shows its name and time while it lasts."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    # A stream of its own, since `noise.logged` may redirect standard error meanwhile.
+    with (
+        os.fdopen(os.dup(sys.stderr.fileno()), "w") as terminal,
+        _ticking(desc=what, bar_format="{desc} [{elapsed}]", file=terminal, leave=False),
+    ):
+        yield
+
+
+def _ticking(items: Iterable[Any] | None = None, **options: Any) -> Bar:
+    """On a terminal its clock runs on, however long a step takes."""
     columns, lines = shutil.get_terminal_size()  # tqdm's own measure hides the bar if it is 0
-    return tqdm(
-        items,
-        desc=f"{stage:<10}",
-        total=total,
-        ncols=columns - 1,
-        nrows=lines,
-        file=sys.stderr,
-        mininterval=0.1 if sys.stderr.isatty() else 30,
-        maxinterval=60,
-        bar_format="{desc} {bar:30} {n_fmt}/{total_fmt} [{elapsed}<{remaining}]",
-    )
+    live = sys.stderr.isatty()
+    pace: dict[str, Any] = {"mininterval": 0.1 if live else 30, "maxinterval": 60}
+    made = tqdm(items, ncols=columns - 1, nrows=lines, **pace, **options)
+
+    if live:
+        threading.Thread(target=_tick, args=[weakref.ref(made)], daemon=True).start()
+    return made
+
+
+def _tick(shown: "weakref.ref[Bar]") -> None:
+    """It keeps no bar alive, since one that is dropped half way closes itself."""
+    while (own := shown()) is not None and not own.disable:
+        own.refresh()
+        del own
+        time.sleep(1)
 
 
 def progress(items: Iterable[T], stage: str, total: int | None = None) -> Iterable[T]:

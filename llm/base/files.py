@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import hashlib
 import os
 import shutil
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
+import portalocker
 import xxhash
 
 from llm.errors import UserError
@@ -84,7 +84,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Makes other commands wait, from looking at a file in `folder` until it is replaced."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        portalocker.lock(descriptor, portalocker.LOCK_EX)
         yield
     finally:
         os.close(descriptor)

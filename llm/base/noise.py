@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from llm.base import console
 from llm.base.files import cache_folder
 
 _LIMIT = 2**20
@@ -32,6 +33,13 @@ def logged() -> Iterator[None]:
             for fd, original in saved.items():
                 os.dup2(original, fd)
                 os.close(original)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For imports of torch, transformers or ExecuTorch, which take seconds and print warnings."""
+    with console.busy("loading libraries"), logged():
+        yield
 
 
 def _flush() -> None:

@@ -15,24 +15,29 @@ NOT_THE_USERS = (
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
     "<",
 )
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
+# These cannot change a stage's result, but through the token ids, which its key holds anyway.
+_UNKEYED = ("llm.base", "llm.corpus", "llm.runtime", "llm.text")
 
 
 def kit_code(module: str) -> str:
-    """Of one of our modules and all that it imports of ours, but for `llm.base` and comments."""
+    """Of one of our modules and what it imports of ours, without comments and docstrings."""
     trees: dict[str, str] = {}
     waiting = [module]
     for name in waiting:  # which grows
         stem = files.PACKAGE.parent.joinpath(*name.split("."))
         found = [path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()]
-        if name in trees or not found or not name.startswith("llm.") or name.startswith("llm.base"):
+        if name in trees or not found or not name.startswith("llm.") or name.startswith(_UNKEYED):
             continue
         tree = ast.parse(found[0].read_bytes())
-        trees[name] = ast.dump(tree)
         for node in ast.walk(tree):
+            if isinstance(node, _DOCUMENTED) and ast.get_docstring(node) is not None:
+                del node.body[0]
             if isinstance(node, ast.Import):
                 waiting += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom) and node.module:
                 waiting += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+        trees[name] = ast.dump(tree)
     return xxhash.xxh3_128_hexdigest(repr(sorted(trees.items())).encode())
 
 

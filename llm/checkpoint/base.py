@@ -8,15 +8,11 @@ from typing import TYPE_CHECKING, Protocol
 import xxhash
 
 from llm.base.console import warn
-from llm.checkpoint.config import (
-    EMBEDDING,
-    FINAL_NORM,
-    FUSED_INPUT,
-    FUSED_OUTPUT,
-    HEAD,
-    ModelConfig,
-)
+from llm.checkpoint.families import family_of
+from llm.checkpoint.families.family import EMBEDDING_WEIGHT, FINAL_NORM_WEIGHT, HEAD_WEIGHT
 from llm.errors import UserError
+from llm.spec.config import ModelConfig
+from llm.spec.layers import layer_kinds
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,6 +36,7 @@ class Checkpoint(ABC):
     def __init__(self, source: str, config: ModelConfig) -> None:
         self.source = source
         self.config = config
+        self.family = family_of(config)
         self._weights: dict[str, Weight] | None = None
         self._fingerprint: str | None = None
         self._tokenizer: PreTrainedTokenizerFast | None = None
@@ -77,9 +74,9 @@ class Checkpoint(ABC):
             for weight in found.values():
                 weight.require_float()
             if self.config.tied:
-                self._settle_tie(found)
+                self._resolve_tie(found)
             self._check(found)
-            self._weights = {HEAD: found[EMBEDDING], **found}
+            self._weights = {HEAD_WEIGHT: found[EMBEDDING_WEIGHT], **found}
         return self._weights
 
     def fingerprint(self) -> str:
@@ -90,7 +87,7 @@ class Checkpoint(ABC):
         if self._fingerprint is None:
             weights = self.weights()
             digest = xxhash.xxh3_128(self.config.identity().encode())
-            for name in self.config.shapes():
+            for name in self.family.model_shapes(self.config):
                 for data in weights[name].content():
                     digest.update(data)
             self._fingerprint = digest.hexdigest()
@@ -100,21 +97,16 @@ class Checkpoint(ABC):
         """By the names that the family's own layer has in transformers."""
         if not 0 <= index < self.config.layers:
             raise IndexError(f"layer {index} of {self.config.layers}")
-        weights, names = self.weights(), self.config.stored_layer_shapes()
+        weights, names = self.weights(), self.family.stored_shapes(layer_kinds(self.config)[index])
         return {name: weights[f"model.layers.{index}.{name}"].read() for name in names}
 
     def layer(self, index: int) -> dict[str, "Tensor"]:
         """By the block's names, which are Llama's."""
-        tensors = self.stored_layer(index)
-        if FUSED_INPUT in tensors:
-            gate, up = (half.clone() for half in tensors.pop(FUSED_INPUT).chunk(2))
-            mlp = {"gate_proj": gate, "up_proj": up, "down_proj": tensors.pop(FUSED_OUTPUT)}
-            tensors |= {f"mlp.{name}.weight": weight for name, weight in mlp.items()}
-        return tensors
+        return self.family.split(self.stored_layer(index), layer_kinds(self.config)[index])
 
     def embedding(self, rows: slice = slice(None)) -> "Tensor":
         """Includes the embedding's multiplier, which a tied head lacks."""
-        return self.weights()[EMBEDDING].read(rows).mul_(self.config.multipliers.embedding)
+        return self.weights()[EMBEDDING_WEIGHT].read(rows).mul_(self.config.multipliers.embedding)
 
     def embed(self, ids: "Tensor") -> "Tensor":
         """Reads each row on its own, since the whole table is too large to hold in float."""
@@ -124,11 +116,11 @@ class Checkpoint(ABC):
         return torch.cat([rows[token] for token in ids.tolist()])
 
     def head(self, rows: slice = slice(None)) -> "Tensor":
-        return self.weights()[HEAD].read(rows)
+        return self.weights()[HEAD_WEIGHT].read(rows)
 
     def final_norm(self) -> "Tensor":
         """Includes the multiplier of the logits."""
-        return self.weights()[FINAL_NORM].read().mul_(self.config.multipliers.logits)
+        return self.weights()[FINAL_NORM_WEIGHT].read().mul_(self.config.multipliers.logits)
 
     def tokenizer(self) -> "PreTrainedTokenizerFast":
         if self._tokenizer is None:
@@ -144,18 +136,18 @@ class Checkpoint(ABC):
             self._tokenizer = tokenizer
         return self._tokenizer
 
-    def _settle_tie(self, found: dict[str, Weight]) -> None:
+    def _resolve_tie(self, found: dict[str, Weight]) -> None:
         """A tied matrix may be stored under either name or both. If they differ, it is not tied."""
-        if HEAD not in found:
+        if HEAD_WEIGHT not in found:
             return
-        if _same(found.setdefault(EMBEDDING, found[HEAD]), found[HEAD]):
-            del found[HEAD]
+        if _same(found.setdefault(EMBEDDING_WEIGHT, found[HEAD_WEIGHT]), found[HEAD_WEIGHT]):
+            del found[HEAD_WEIGHT]
         else:
             warn(f"{self.source} claims a tied head, but holds one of its own: using that one")
             self.config = replace(self.config, tied=False)
 
     def _check(self, found: Mapping[str, Weight]) -> None:
-        expected = self.config.shapes()
+        expected = self.family.model_shapes(self.config)
         fix = "check that the weights are complete, and belong with this configuration"
         if missing := [name for name in expected if name not in found]:
             raise UserError(f"{self.source} lacks the tensor {_some(missing)}", fix)

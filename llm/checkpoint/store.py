@@ -82,10 +82,7 @@ class HubStore(Store):
 
     def __init__(self, repo: str, inside: str) -> None:
         """`inside` is a path in the repository. If it names a file, `self.file` is its name."""
-        from huggingface_hub import constants
-
         self._repo = repo
-        self._cache = Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
         self._commit: str | None = None
         self._refusal: UserError | None = None
         self._sizes = self._list()
@@ -102,9 +99,14 @@ class HubStore(Store):
             )
 
     def download_size(self, names: Iterable[str]) -> int:
-        cached = self._cached()
+        from huggingface_hub import try_to_load_from_cache
+
+        def is_cached(path: PurePosixPath) -> bool:
+            found = try_to_load_from_cache(self._repo, str(path), revision=self._commit)
+            return isinstance(found, str)
+
         paths = {self._folder / name for name in names}
-        return sum(self._sizes.get(path, 0) for path in paths if path not in cached)
+        return sum(self._sizes.get(path, 0) for path in paths if not is_cached(path))
 
     def lacks(self, what: str, fix: str = AGAIN) -> UserError:
         if self._refusal:
@@ -123,15 +125,13 @@ class HubStore(Store):
             return self._cached()
         return {PurePosixPath(e.path): e.size for e in entries if isinstance(e, RepoFile)}
 
-    def _snapshot(self) -> Path | None:
-        """The cache's folder for the main branch."""
-        ref = self._cache / "refs" / "main"
-        commit = self._commit or (ref.read_text().strip() if ref.is_file() else None)
-        return self._cache / "snapshots" / commit if commit else None
-
     def _cached(self) -> dict[PurePosixPath, int]:
-        snapshot = self._snapshot()
-        if snapshot is None:
+        """The files that the hub's cache has of the main branch."""
+        from huggingface_hub import snapshot_download
+
+        try:  # with no pattern, it asks for no file to be there
+            snapshot = Path(snapshot_download(self._repo, local_files_only=True, allow_patterns=[]))
+        except _hub_errors():
             return {}
         files = (path for path in snapshot.rglob("*") if path.is_file())
         return {PurePosixPath(path.relative_to(snapshot)): path.stat().st_size for path in files}

@@ -12,12 +12,6 @@ from llm.corpus.messages import is_message
 from llm.corpus.reading import MAX_UNBROKEN
 from llm.errors import UserError
 
-# Real files have two things that JSON forbids: half an emoji, and a comma before the last bracket.
-_HALF_EMOJI = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
-_LAST_COMMA = re.compile(r",(?=\s*\]\s*$)")
-_IN_EITHER = "\\u0123456789abcdefABCDEF,] \t\n"
-_MOST_HELD = 2**20  # characters
-
 
 def json_records(pieces: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
     """Each top-level value. An array gives its elements, unless they are the messages of a chat."""
@@ -27,9 +21,7 @@ def json_records(pieces: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]
     def lines() -> Iterator[str]:
         nonlocal line, size, unread
         try:
-            for text in (
-                text for piece in _strict(pieces) for text in re.findall(".*\n|.+", piece)
-            ):
+            for text in (text for piece in pieces for text in re.findall(".*\n|.+", piece)):
                 if (size := size + len(text)) > MAX_UNBROKEN:
                     raise UserError(
                         f"{path}, line {start or line}: the record has over {MAX_UNBROKEN:,} "
@@ -62,13 +54,3 @@ def json_records(pieces: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]
         why = f"{error}, on line {line}"
         cause = f"{path}, line {start or line}: the record is not valid JSON ({why})"
         raise unread or UserError(cause, "correct or remove that record") from None
-
-
-def _strict(pieces: Iterator[str]) -> Iterator[str]:
-    held = ""  # the end of a piece, where a match may go on in the next
-    for piece in pieces:
-        text = held + piece
-        end = max(len(text.rstrip(_IN_EITHER)), len(text) - _MOST_HELD)
-        text, held = text[:end], text[end:]
-        yield _HALF_EMOJI.sub(lambda match: match[1] or "\ufffd", text)
-    yield _LAST_COMMA.sub("", held)

@@ -1,24 +1,15 @@
 """Runs the C++ runner on a phone or a board, over adb or ssh."""
 
-import argparse
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from llm.artifact.manifest import read_manifest
 from llm.base import console
-from llm.device.bundle import bundle_files
-from llm.device.choice import choose_device
-from llm.device.remote_runner import RemoteRunner
-from llm.device.sync import sync
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device",
-        metavar="NAME",
-        help="an adb serial or ssh://user@host[:port] (default: the attached device that matches)",
-    )
+from llm.device.build.bundle import bundle_files
+from llm.device.remote.choice import choose_device
+from llm.device.remote.runner import RemoteRunner
+from llm.device.remote.sync import sync
 
 
 @contextlib.contextmanager
@@ -32,3 +23,12 @@ def open_runner(
         with bundle_files(pte, manifest, chosen.platform, runner) as files:
             sync(chosen, files)
         yield RemoteRunner(chosen, pte.name)
+
+
+@contextlib.contextmanager
+def runner_command(
+    pte: Path, device: str | None, flags: list[str], job: str
+) -> Iterator[list[str]]:
+    """Yields a local command that runs the runner on the device, in place of any earlier `job`."""
+    with open_runner(pte, device) as runner, runner.replacing(job, flags) as command:
+        yield command

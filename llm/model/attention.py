@@ -15,9 +15,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from llm.checkpoint.config import ModelConfig
 from llm.model.layers import linear, norm
 from llm.model.marks import cached, fenced, masked_softmax, named
+from llm.spec.config import ModelConfig
 
 Tensors = tuple[Tensor, ...]
 Arrangement = Literal["by_head", "by_group", "stacked", "alone"]

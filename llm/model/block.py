@@ -6,15 +6,16 @@ Every family is a setting of it. With T new tokens, laid out as H rows of W, and
     mask   [1, H, W, S + T], added    k_cache   [1, kv_heads, head_dim, S]
                                       v_cache   [1, kv_heads, S, head_dim]
 
-Keys are cached transposed, as their product reads them: that saves a tenth of a decode step.
+`llm.spec.layers` describes it to the rest of the kit.
 """
 
 from torch import Tensor, nn
 
-from llm.checkpoint.config import ModelConfig
 from llm.model.attention import Attention
 from llm.model.layers import linear, norm
 from llm.model.marks import named
+from llm.spec.config import ModelConfig
+from llm.spec.layers import LayerKind
 
 
 def hadamard_size(width: int) -> int:
@@ -67,16 +68,14 @@ class Head(nn.Module):
         return (self.lm_head(self.norm(x)),)
 
 
-def load_block(weights: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+def load_block(weights: dict[str, Tensor], kind: LayerKind) -> dict[str, Tensor]:
     """Folds into a checkpoint's layer the factors that the block has no op for: the scale of the
-    attention scores, YaRN's factor on queries and keys, and Granite's residual multiplier.
-
-    `config` is the layer's own, from `ModelConfig.of_layer`.
-    """
+    attention scores, YaRN's factor on queries and keys, and Granite's residual multiplier."""
+    config = kind.config
     scale = config.multipliers.attention or config.head_dim**-0.5
     if config.yarn and config.rope:
         scale *= config.yarn.attention_factor**2
-    factors = dict.fromkeys(("self_attn.o_proj", "mlp.down_proj"), config.multipliers.residual)
+    factors = {own.name: config.multipliers.residual for own in kind.linears if own.writes_residual}
     factors["self_attn.q_norm" if config.qk_norm else "self_attn.q_proj"] = scale
     return {
         name: w if (factor := factors.get(name.rpartition(".")[0], 1)) == 1 else w * factor

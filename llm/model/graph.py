@@ -13,9 +13,12 @@ from torch.fx.node import map_aggregate
 
 from llm.errors import UserError
 from llm.model import marks
+from llm.spec.layers import LayerKind
 
 CONVERSIONS = ("linear_input", "linear_output", "cached")  # where only the width may change
 _FIELDS = {"values": 0, "indices": 1}  # of what topk, sort and max return
+
+Arithmetic = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # x, weight, bias
 
 
 @dataclass(eq=False)
@@ -32,6 +35,7 @@ class Node:
     kwargs: dict[str, Any] = field(default_factory=dict)
     call: Callable[..., Any] = lambda x: x
     module: nn.Module | None = None
+    arithmetic: Arithmetic | None = None  # of a linear layer that is no plain product
 
     def __repr__(self) -> str:
         return self.name
@@ -78,6 +82,12 @@ class Graph:
             for n in self.nodes
         ]
         return repr((lines, self.outputs))
+
+
+class BlockGraph(Graph):
+    def __init__(self, graph: Graph, kind: LayerKind) -> None:
+        super().__init__(graph.nodes, graph.outputs)
+        self.kind = kind
 
 
 class _Tracer(torch.fx.Tracer):

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from llm.checkpoint.config import ModelConfig
+from llm.spec.config import ModelConfig
 
 
 def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:

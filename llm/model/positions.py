@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from llm.checkpoint.config import ModelConfig, Yarn
+from llm.spec.config import ModelConfig, Yarn
 
 
 @functools.cache

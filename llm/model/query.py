@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from llm.checkpoint.config import ModelConfig
 from llm.model.layers import linear, norm
 from llm.model.marks import named
+from llm.spec.config import ModelConfig
 
 QUERY_NORM, QUERY_PROJ = "query_norm", "query_proj"
 

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from llm.checkpoint.config import ModelConfig
 from llm.errors import UserError
 from llm.model.block import Block
+from llm.spec.config import ModelConfig
 
 Maker = TypeVar("Maker", bound=Callable[[ModelConfig], nn.Module])
 

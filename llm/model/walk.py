@@ -1,19 +1,19 @@
 """Runs a traced graph with one layer's weights. Observers and the simulation hook in here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from llm.checkpoint.config import KEY_SHIFT, ModelConfig
 from llm.model import gemm
-from llm.model.graph import Graph, Node
+from llm.model.graph import BlockGraph, Graph, Node
 from llm.model.positions import causal_mask, rope_rows
+from llm.spec.layers import LayerKind
 
 Weights = Mapping[str, Tensor]
 Visit = Callable[[Node, Tensor], Tensor]  # sees each float tensor, and may replace it
-KeysValues = tuple[Tensor, Tensor]
+Cache = tuple[Tensor, ...]  # one layer's state, in the order of its `LayerKind`
 
 _CHUNK = 512  # keeps the attention scores of a long sequence small
 
@@ -25,7 +25,7 @@ class Walk:
         self,
         graph: Graph,
         weights: Weights,
-        inputs: Sequence[Tensor],
+        inputs: Iterable[Tensor],
         visit: Visit | None = None,
         product: gemm.Product = gemm.exact,
     ) -> None:
@@ -52,16 +52,13 @@ class Walk:
 
     def compute(self, node: Node) -> Any:
         args, kwargs = node.arguments(self.values.__getitem__)
-        if node.name == KEY_SHIFT:
-            return _key_shift(
-                args[0], *(self.weights[f"{KEY_SHIFT}.{p}"] for p in ("weight", "bias"))
-            )
         if node.op == "linear":
-            weight = self.weights[f"{node.name}.weight"]
+            weight, bias = self.weights[f"{node.name}.weight"], f"{node.name}.bias"
+            if node.arithmetic:
+                return node.arithmetic(args[0], weight, self.weights[bias])
             product = self.product if weight.shape[1] == args[0].shape[-1] else gemm.grouped
             y = product(args[0], weight)
-            bias = self.weights.get(f"{node.name}.bias")
-            return y if bias is None else y + bias
+            return y + self.weights[bias] if bias in self.weights else y
         if isinstance(node.module, torch.nn.RMSNorm):
             gain = self.weights[f"{node.name}.weight"]
             return torch.rms_norm(args[0], gain.shape, gain, node.module.eps)
@@ -70,17 +67,8 @@ class Walk:
         return node.call(*args, **kwargs)
 
 
-def _key_shift(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """This layer gives a small difference of huge numbers, so its rounding errors are large. They
-    are nearly the same for every position, and harmless if the prefix's keys have them too. So even
-    in float it is computed as on HTP: 16-bit rows, int8 weights, and truncated sums."""
-    scales = weight.abs().amax(1).clamp(min=1e-12) / 127
-    sums = (rows * 2**15).round().clamp(max=2**15 - 1) @ (weight.T / scales).round()
-    return ((sums / 256).floor() * 256 / 2**15 + (bias / scales).round()) * scales
-
-
 class _ShapeWalk(Walk):
-    def __init__(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, graph: Graph, inputs: Iterable[Tensor]) -> None:
         super().__init__(graph, {}, inputs)
         self.seen = dict(self.values)
 
@@ -102,52 +90,81 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     return value
 
 
-def examples(graph: Graph, inputs: Sequence[Tensor]) -> dict[Node, Any]:
+def examples(graph: Graph, inputs: Iterable[Tensor]) -> dict[Node, Any]:
     """Each node's value for inputs of these shapes; of a tensor, only shape and type count."""
     walk = _ShapeWalk(graph, inputs)
     walk.run()
     return walk.seen
 
 
-def empty_cache(config: ModelConfig, slots: int = 0) -> KeysValues:
-    zeros = torch.zeros(1, config.kv_heads, slots, config.head_dim)
-    return zeros.mT, zeros
+def empty_cache(kind: LayerKind, slots: int = 0) -> Cache:
+    return tuple(torch.zeros(state.shape(slots)) for state in kind.state)
 
 
-def block_inputs(config: ModelConfig, x: Tensor, cache: KeysValues) -> list[Tensor]:
-    """A block's inputs for the tokens `x`, `[tokens, hidden]`, that follow a full cache."""
-    past, tokens = cache[1].shape[2], len(x)
-    return [x[None, None], *rope_rows(config, past, tokens), causal_mask(past, tokens), *cache]
+def block_inputs(kind: LayerKind, x: Tensor, cache: Cache) -> dict[str, Tensor]:
+    """A block's inputs, in order, for the tokens `x`, `[tokens, hidden]`, after a full cache."""
+    past, tokens = cache[0].shape[kind.state[0].axis], len(x)
+    cos, sin = rope_rows(kind.config, past, tokens)
+    positions = {"cos": cos, "sin": sin, "mask": causal_mask(past, tokens)}
+    values = x[None, None], *(positions[name] for name in kind.positions), *cache
+    return dict(zip(kind.inputs, values, strict=True))
+
+
+def block_examples(graph: BlockGraph) -> dict[Node, Any]:
+    """`examples` for one token after one other."""
+    kind = graph.kind
+    inputs = block_inputs(kind, torch.zeros(1, kind.config.hidden), empty_cache(kind, 1))
+    return examples(graph, inputs.values())
 
 
 def run_block(
-    graph: Graph,
-    config: ModelConfig,
+    graph: BlockGraph,
     weights: Weights,
     x: Tensor,
-    cache: KeysValues,
+    cache: Cache | None = None,
     visit: Visit | None = None,
     product: gemm.Product = gemm.exact,
-) -> tuple[Tensor, KeysValues]:
+) -> tuple[Tensor, Cache]:
     """Runs `x`, `[tokens, hidden]`, in chunks. Returns the output and the grown cache."""
-    outputs = []
+    kind, outputs = graph.kind, []
+    cache = cache or empty_cache(kind)
     for chunk in x.split(_CHUNK):
-        y, k, v = Walk(graph, weights, block_inputs(config, chunk, cache), visit, product).run()
-        cache = torch.cat([cache[0], k], dim=3), torch.cat([cache[1], v], dim=2)
+        inputs = block_inputs(kind, chunk, cache).values()
+        y, *new = Walk(graph, weights, inputs, visit, product).run()
+        parts = zip(kind.state, cache, new, strict=True)
+        cache = tuple(torch.cat([old, added], state.axis) for state, old, added in parts)
         outputs.append(y.reshape(chunk.shape))
     return torch.cat(outputs), cache
 
 
 def run_alone(
-    graph: Graph,
-    config: ModelConfig,
-    weights: Weights,
-    x: Tensor,
-    visit: Visit | None = None,
-    product: gemm.Product = gemm.exact,
-) -> tuple[Tensor, KeysValues]:
-    """As `run_block` from position 0, but each token sees only itself."""
-    mask = torch.full((len(x), len(x)), -torch.inf).fill_diagonal_(0)[None, None]
-    inputs = [x[None, None], *rope_rows(config, 0, len(x)), mask, *empty_cache(config)]
-    y, k, v = Walk(graph, weights, inputs, visit, product).run()
-    return y.reshape(x.shape), (k, v)
+    graph: BlockGraph, weights: Weights, x: Tensor, _: None = None, visit: Visit | None = None
+) -> tuple[Tensor, Cache]:
+    """As `run_block` with no cache, but each token sees only itself."""
+    inputs = block_inputs(graph.kind, x, empty_cache(graph.kind))
+    inputs["mask"].fill_(-torch.inf)[0, 0].fill_diagonal_(0)
+    y, *cache = Walk(graph, weights, inputs.values(), visit).run()
+    return y.reshape(x.shape), tuple(cache)
+
+
+def run_layers(
+    layers: Iterable[Callable[[Tensor, Any], tuple[Tensor, Any]]],
+    streams: Sequence[Tensor],
+    caches: Sequence[list[Any]] | None = None,
+    keep: bool = True,
+) -> list[Tensor]:
+    """Takes several sequences' residual streams through the model, one layer after another.
+
+    `layers` may be lazy, so that only one layer's weights are in memory. Each is called with a
+    stream and its cache for that layer, or with `None` where it has none yet. A sequence's caches
+    are a list by layer, into which the grown ones are put if they are to be kept.
+    """
+    streams = list(streams)
+    for index, layer in enumerate(layers):
+        for i, x in enumerate(streams):
+            cache = caches[i] if caches else []
+            if len(x):
+                streams[i], grown = layer(x, cache[index] if index < len(cache) else None)
+                if caches and keep:
+                    cache[index : index + 1] = [grown]
+    return streams

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 
 import torch
 
-from llm.artifact.settings import Settings, matrix_shapes
-from llm.checkpoint.config import ModelConfig
 from llm.model import gemm
 from llm.planning.effort import plan_effort
+from llm.spec.config import ModelConfig
+from llm.spec.layers import layer_kinds
+from llm.spec.settings import Settings, matrix_shapes
 
 # docs/benchmarks.md sets the estimates that these give beside the exports' times.
 _PASSES_A_CHANNEL = 20  # for a token in a block, over each channel of its stream and its MLP
@@ -58,9 +59,12 @@ def trial() -> Speeds:
 
 def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speeds) -> float:
     """With nothing cached, and without the download. `workers` compilers run at once."""
-    matrices = [shape for shape in config.layer_shapes().values() if len(shape) == 2]
-    blocks, head = config.layers * sum(map(math.prod, matrices)), config.vocab * config.hidden
-    inputs = [config.hidden, config.hidden, config.heads * config.head_dim, config.mlp]
+    kinds = layer_kinds(config)
+    matrices = [(linear.outputs, linear.inputs) for kind in kinds for linear in kind.linears]
+    blocks, head = sum(map(math.prod, matrices)), config.vocab * config.hidden
+    # Layers that read through one norm share their Hessian.
+    shared = ({own.reads_through or own.name: own.inputs for own in kind.linears} for kind in kinds)
+    inputs = [width for widths in shared for width in widths.values()]
 
     def run(tokens: float, length: float, product: float) -> float:
         """Through all blocks, in sequences of that length."""
@@ -75,7 +79,7 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
     if settings.methods.gptq:
         hessians = sum(tokens * n * (n + 512) / 2 + n**3 for n in inputs)
         feedback = sum(rows * n * n / 2 for rows, n in matrices)
-        products = config.layers * (hessians + feedback) + head * config.hidden / 2
+        products = hessians + feedback + head * config.hidden / 2
         rounding += products * speeds.exact
         for name, (rows, n) in matrix_shapes(config).items():
             if name.startswith("layers.") and settings.format(name).bits == 4:

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from llm.artifact.settings import Settings, matrix_shapes
-from llm.checkpoint.config import ModelConfig
+from llm.spec.config import ModelConfig
+from llm.spec.layers import layer_kinds
+from llm.spec.settings import Settings, matrix_shapes
 
 _WRITTEN = 3  # tokens, for each calibration token
 _LENGTH = 160  # short sequences are more varied, and more of them share each read of the weights
@@ -33,11 +34,12 @@ def plan_effort(config: ModelConfig, settings: Settings) -> Effort:
         return Effort()
     length = min(_LENGTH, config.max_positions - 1)
     sequences = math.ceil(_WRITTEN * settings.calibration_tokens / length)
-    layer_cache = 2 * 2 * length * config.kv_heads * config.head_dim  # of a sequence, in bfloat16
+    kinds = layer_kinds(config)
+    layer_cache = 2 * length * max(kind.slot_size for kind in kinds)  # of a sequence, in bfloat16
     room = max(1, min(_TOGETHER, _CACHE // (layer_cache * config.layers)))
     batches = math.ceil(sequences / room)
     weights = sum(map(math.prod, matrix_shapes(config).values()))
-    block = sum(map(math.prod, config.layer_shapes().values()))
+    block = max(sum(map(math.prod, kind.shapes().values())) for kind in kinds)
     # One layer's cache is also held in float32.
     cache = math.ceil(sequences / batches) * layer_cache * (config.layers + 2)
     return Effort(sequences, length, batches, cache + 12 * block, disk_bytes=2 * weights)

@@ -2,22 +2,23 @@
 
 from dataclasses import replace
 
-from llm.artifact.settings import Settings
 from llm.base import console
 from llm.base.console import size
-from llm.checkpoint.config import ModelConfig
 from llm.errors import UserError
-from llm.planning.device_memory import BUFFER_LIMIT, PROCESS_LIMIT, DeviceMemory
-from llm.planning.plan import Plan, Target, make_plan
+from llm.planning.plan import Plan, make_plan
 from llm.planning.recipe import Recipe
-from llm.planning.settings import settle
+from llm.planning.settings import resolve_settings
+from llm.spec.config import ModelConfig
+from llm.spec.device_memory import BUFFER_LIMIT, PROCESS_LIMIT, DeviceMemory
+from llm.spec.settings import Settings
+from llm.spec.socs import Target
 
 # The context lengths to fall back to, in order. The longest is kept as long as possible.
 _LEANER = ((4096,), (1024, 2048), (512, 1024), (1024,), (512,))
 
 
 def fit(recipe: Recipe, config: ModelConfig, target: Target) -> tuple[Settings, Plan]:
-    wanted = settle(recipe, config, target.soc, target.shared_weights)
+    wanted = resolve_settings(recipe, config, target.soc, target.shared_weights)
     plan = first = make_plan(config, wanted, target)
     if target.emulator or plan.device.fits:
         return replace(wanted, shards=len(plan.shards)), plan

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llm.artifact.manifest import read_manifest
-from llm.artifact.settings import Settings
 from llm.base import console, noise
 from llm.base.files import locked, require_utf8, require_writable
 from llm.checkpoint import Checkpoint, open_checkpoint
 from llm.errors import UserError
 from llm.planning.fit import fit
-from llm.planning.plan import Plan, Target, check_disk
+from llm.planning.plan import Plan, check_disk
 from llm.planning.recipe import Recipe
+from llm.spec.settings import Settings
+from llm.spec.socs import Target
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def plan_job(
     )
     plan.show()
     check_disk(plan, recipe.name, output, checkpoint.download_size())
-    with noise.logged():
+    with noise.importing():
         from llm.planning import duration  # which waits for torch
     seconds = duration.seconds(checkpoint.config, settings, plan.workers, duration.trial())
     console.say(f"time       {duration.describe(seconds)} on this computer, if nothing is cached")
@@ -73,7 +74,7 @@ def plan_job(
 
 def _starts_with_prefix(checkpoint: Checkpoint) -> bool:
     """Whether the tokenizer puts the prefix before all text, which then needs no opening step."""
-    with noise.logged():
+    with noise.importing():
         from llm.text.chat import bos_id, prefix_id
 
         tokenizer = checkpoint.tokenizer()

@@ -10,18 +10,19 @@ from pathlib import Path
 import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from llm.artifact.head_sizes import query_bytes, table_bytes
-from llm.artifact.settings import Settings, matrix_shapes
 from llm.base import console
 from llm.base.cache import listing
 from llm.base.console import size
 from llm.base.files import cache_folder
-from llm.checkpoint.config import ModelConfig
 from llm.errors import UserError
-from llm.planning.device_memory import DeviceMemory, estimate
 from llm.planning.effort import plan_effort
-from llm.qnn.socs import Soc
-from llm.quant.scheme import EMBEDDING, HEAD
+from llm.spec.config import ModelConfig
+from llm.spec.device_memory import DeviceMemory, estimate
+from llm.spec.head_sizes import query_bytes, table_bytes
+from llm.spec.layers import layer_kinds
+from llm.spec.scheme import EMBEDDING, HEAD
+from llm.spec.settings import Settings, matrix_shapes
+from llm.spec.socs import Target
 
 _GRAPH_LIMIT = 2 * 2**30  # weights, inputs and outputs of one HTP graph
 SHARING_LIMIT = 64  # graphs that can share their weights; the compiler does not enforce it
@@ -35,17 +36,6 @@ _COMPILER_PER_GRAPH = 1.1
 _COMPILER_PER_BYTE = 2.5  # and this many for each byte of the graph's stored weights
 _COMPILER_PER_SCORE = 10.0  # of attention, in the prefill graphs
 _COMPILER_PER_HEAD = 10.0
-
-
-@dataclass(frozen=True)
-class Target:
-    soc: Soc
-    emulator: bool
-
-    @property
-    def shared_weights(self) -> bool:
-        """A context whose graphs share their weights does not load on the emulator."""
-        return self.soc.shares_weights and not self.emulator
 
 
 @dataclass(frozen=True)
@@ -80,9 +70,8 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target) -> Plan:
         for i in range(config.layers)
     ]
     weights = sum(o * i for name, (o, i) in shapes.items() if name.startswith("layers."))
-    layer_cache = (
-        2 * config.kv_heads * config.head_dim * max(settings.context) * settings.kv_bits / 8
-    )
+    kept_bytes = max(settings.context) * settings.kv_bits / 8
+    caches = [kind.slot_size * kept_bytes for kind in layer_kinds(config)]
     kinds = len(settings.step_tokens)
     graphs = kinds * len(settings.context)
     if target.shared_weights and graphs + settings.opening > SHARING_LIMIT:
@@ -101,7 +90,7 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target) -> Plan:
         return _COMPILER + math.ceil(config.layers / shards) * (for_weights + for_scores)
 
     def largest_graph(count: int) -> float:
-        return max(sum(layers[i] + layer_cache for i in s) for s in _split(config.layers, count))
+        return max(sum(layers[i] + caches[i] for i in s) for s in _split(config.layers, count))
 
     if sizes[HEAD] > _GRAPH_LIMIT or largest_graph(config.layers) > _GRAPH_LIMIT:
         raise UserError(

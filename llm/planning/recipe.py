@@ -14,8 +14,8 @@ from typing import Any
 from llm.base import console, files
 from llm.base.limits import TOO_DEEP, too_deep
 from llm.errors import UserError
-from llm.quant.methods import Methods
-from llm.quant.scheme import SCHEMES, WEIGHT_FORMATS
+from llm.spec.methods import Methods
+from llm.spec.scheme import SCHEMES, WEIGHT_FORMATS
 
 EFFORTS = ("normal", "high")
 _FAMILIES = "Granite, Llama, Mistral, Qwen2, Qwen3 and SmolLM"

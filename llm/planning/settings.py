@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import fields, replace
 
-from llm.artifact.settings import Settings, matrix_shapes, parameters
 from llm.base import console
-from llm.checkpoint.config import ModelConfig
 from llm.errors import UserError
 from llm.planning.recipe import Recipe
-from llm.qnn.socs import Soc
-from llm.quant import scheme as schemes
-from llm.quant.methods import Methods
-from llm.quant.scheme import EMBEDDING, HEAD, SCHEMES, WEIGHT_FORMATS
-from llm.tuning.budget import Prices
+from llm.quant.tuning.budget import CostModel
+from llm.spec import scheme as schemes
+from llm.spec.config import ModelConfig
+from llm.spec.methods import Methods
+from llm.spec.scheme import EMBEDDING, HEAD, SCHEMES, WEIGHT_FORMATS
+from llm.spec.settings import Settings, matrix_shapes, parameters
+from llm.spec.socs import Soc
 
 _LARGE = 450e6  # parameters, from which 4-bit weights are the default: "0.5B" models and up
 _CONTEXTS_SHARED = (1024, 4096)
@@ -21,7 +21,9 @@ _PREFILL = 128
 _VERIFY = 16
 
 
-def settle(recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool) -> Settings:
+def resolve_settings(
+    recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool
+) -> Settings:
     shapes = matrix_shapes(config)
     scheme = recipe.scheme or ("16a4w" if parameters(config) >= _LARGE else "16a8w")
     for table in (recipe.weights, recipe.inputs):
@@ -71,8 +73,9 @@ def settle(recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool) 
     )
     if not settings.open_layers:
         return settings
-    prices, equal = Prices(config, settings), dict.fromkeys(settings.open_layers, 1.0)
-    return replace(settings, weights=prices.allocate(equal, prices.usual_budget(), soc.lpbq))
+    cost_model, equal = CostModel(config, settings), dict.fromkeys(settings.open_layers, 1.0)
+    chosen = cost_model.allocate(equal, cost_model.usual_budget(), soc.lpbq)
+    return replace(settings, weights=chosen)
 
 
 def _open_layers(recipe: Recipe, scheme: str, layers: Iterable[str]) -> tuple[str, ...]:

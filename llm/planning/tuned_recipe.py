@@ -8,8 +8,8 @@ import tomlkit
 
 from llm.base import files
 from llm.planning.recipe import Recipe
-from llm.quant.scheme import EMBEDDING, HEAD, LINEARS, last_match
-from llm.tuning.budget import NOISE, Formats
+from llm.quant.tuning.budget import NOISE, Formats
+from llm.spec.scheme import EMBEDDING, HEAD, last_match
 
 SCHEME = "16a4w"
 
@@ -32,7 +32,8 @@ def write_tuned(recipe: Recipe, chosen: Formats, budget: str, output: Path) -> N
 def _patterns(chosen: Formats) -> dict[str, str]:
     """For each kind of layer, its commonest format and then the exceptions."""
     table = {}
-    for kind in LINEARS:
+    in_blocks = (name.split(".", 2)[2] for name in chosen if name.startswith("layers."))
+    for kind in dict.fromkeys(in_blocks):
         layers = {name: format for name, format in chosen.items() if name.endswith(kind)}
         table[f"*.{kind}"] = usual = Counter(layers.values()).most_common(1)[0][0]
         for format in (format for format in NOISE if format != usual):

@@ -2,12 +2,12 @@
 
 import ctypes
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from ctypes import c_char_p, c_uint32, c_uint64
 from typing import Any
 
-from llm.base.native import c_struct
 from llm.qnn import sdk
+from llm.runtime.native import c_struct
 
 Estimates = dict[str, int | None]
 
@@ -34,12 +34,6 @@ def costs(log: str, graphs: int) -> list[Estimates]:
         {"ddr_bytes": ddr, "spill_bytes": spill, "est_cycles": estimate or None}
         for ddr, spill, estimate in zip(moved, logged("spill_bytes"), cycles, strict=True)
     ]
-
-
-def add_up(parts: Sequence[Mapping[str, Any]]) -> Estimates:
-    """A sum is `None` if any of its terms is."""
-    by_key = {key: [part[key] for part in parts] for key in parts[0]}
-    return {key: None if None in values else sum(values) for key, values in by_key.items()}
 
 
 def _cycles(lister: int, parent: int) -> Iterator[int]:

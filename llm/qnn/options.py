@@ -7,7 +7,7 @@ from executorch.backends.qualcomm.serialization.qc_schema_serialize import optio
 
 from llm.base import files
 from llm.qnn.packages import OpPackage
-from llm.qnn.socs import Soc
+from llm.spec.socs import Soc
 
 _Platform, _Target = schema.QnnExecuTorchOpPackagePlatform, schema.QnnExecuTorchOpPackageTarget
 # The delegate takes the entries of its own platform, and to it a Linux board is an unknown one.

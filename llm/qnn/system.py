@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm.base.native import c_struct
 from llm.errors import UserError
 from llm.qnn import sdk
+from llm.runtime.native import c_struct
 
 HEADER_BYTES = 256  # which ExecuTorch's delegate puts before a binary
 

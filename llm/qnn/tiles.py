@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int64, c_uint32
 
-from llm.base.native import c_struct
 from llm.qnn import sdk
+from llm.runtime.native import c_struct
 
 _GRAPH_SET_CONFIG, _GRAPH_RETRIEVE = 17, 20  # places in QnnInterface_t
 _CUSTOM, _FINALIZE_CONFIG, _INT_32 = 0, 7, 0x32

@@ -3,20 +3,20 @@
 from pathlib import Path
 from typing import cast
 
+from llm.artifact.figures import one_line
 from llm.artifact.manifest import Accuracy, Figures
 from llm.base import console
 from llm.errors import UserError
-from llm.pipeline.simulation import Simulation
-from llm.qnn.socs import Soc
-from llm.quality import advice
-from llm.quality.compare import compare
-from llm.quality.layers import tensor_errors
-from llm.quality.lowering import check_lowering
-from llm.quality.outlook import outlook
-from llm.quality.reference import Reference
-from llm.quality.summary import one_line
-from llm.quality.text import read_windows, window_length
-from llm.quality.verdict import max_kl
+from llm.quality.diagnose import advice
+from llm.quality.diagnose.layers import tensor_errors
+from llm.quality.diagnose.lowering import check_lowering
+from llm.quality.diagnose.outlook import outlook
+from llm.quality.diagnose.verdict import max_kl
+from llm.quality.measure.compare import compare
+from llm.quality.measure.reference import Reference
+from llm.quality.measure.text import read_windows, window_length
+from llm.simulation.layerwise import Simulation
+from llm.spec.socs import Soc
 
 _TOKENS = 1024
 

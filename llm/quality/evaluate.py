@@ -9,22 +9,25 @@ from typing import Any
 
 from llm import device
 from llm.artifact.manifest import Manifest
-from llm.base import cache, console, native
-from llm.pipeline.reopen import WeightsGoneError, build_twin, exported_model, simulate
-from llm.qnn.socs import find_soc
-from llm.quality import advice, host
-from llm.quality.calls import CallCheck
-from llm.quality.compare import Build, score
+from llm.base import cache, console
+from llm.quality.diagnose import advice
+from llm.quality.diagnose.layers import tensor_errors
+from llm.quality.diagnose.outlook import outlook
+from llm.quality.diagnose.verdict import judge
 from llm.quality.gate import Gate
-from llm.quality.generation import generate, greedy
-from llm.quality.htp import Htp
-from llm.quality.inputs import Inputs, Opened, shared_inputs
-from llm.quality.layers import tensor_errors
+from llm.quality.measure import host
+from llm.quality.measure.calls import CallCheck
+from llm.quality.measure.compare import Build, score
+from llm.quality.measure.generation import generate, greedy
+from llm.quality.measure.htp import Htp
+from llm.quality.measure.inputs import Inputs, Opened, shared_inputs
+from llm.quality.measure.reference import Reference
+from llm.quality.measure.twin import build_twin
 from llm.quality.options import DECODE_TOKENS, Options
-from llm.quality.outlook import outlook
-from llm.quality.reference import Reference
-from llm.quality.side_by_side import Evaluated, float_model, side_by_side
-from llm.quality.verdict import judge
+from llm.quality.report.side_by_side import Evaluated, float_model, side_by_side
+from llm.runtime import native
+from llm.spec.socs import find_soc
+from llm.stages.reopen import WeightsGoneError, exported_model, simulate
 
 _PLACES = {"sim": "the simulation", "htp": "the HTP emulator", "device": "a device"}
 _LOWERING = (

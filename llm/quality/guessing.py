@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from llm.artifact.costs import Row, millions
 from llm.base import console
-from llm.planning.speed import Row, millions
 
 TOKENS = 96  # of a reply, at most
 

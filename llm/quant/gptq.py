@@ -13,13 +13,13 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from llm.checkpoint.config import ADDED_LAYERS
 from llm.model import gemm
 from llm.model.graph import Node
 from llm.quant.anneal import Annealer
 from llm.quant.outliers import token_weights
-from llm.quant.scheme import WeightFormat
 from llm.quant.weights import MULTIPLIERS, Grid, choose_grid, covering_steps
+from llm.spec.layers import ADDED_LAYERS
+from llm.spec.scheme import WeightFormat
 
 _LEAST_DAMPING = 0.01  # of the Hessian's mean diagonal
 _DISTRUST = 1.7  # see Rounder

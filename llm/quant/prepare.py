@@ -6,13 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from llm.checkpoint import Checkpoint
-from llm.checkpoint.config import HADAMARD
 from llm.model.attention import can_centre_keys
 from llm.model.block import load_block
 from llm.model.graphs import Graphs
-from llm.model.walk import empty_cache, run_block
-from llm.quant.methods import Methods
-from llm.quant.scheme import WeightFormat
+from llm.model.walk import run_block
 from llm.quant.transforms.centre_keys import centre_keys
 from llm.quant.transforms.channels import Channels
 from llm.quant.transforms.fold_norms import fold_norms
@@ -22,11 +19,14 @@ from llm.quant.transforms.rotate_values import rotate_values
 from llm.quant.transforms.scale_keys import scale_keys
 from llm.quant.transforms.scale_mlp import scale_mlp
 from llm.quant.transforms.scale_values import scale_values
+from llm.spec.layers import HADAMARD, layer_kinds
+from llm.spec.methods import Methods
+from llm.spec.scheme import WeightFormat
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A checkpoint's weights after the transforms. Only `level` needs calibration text."""
+    """A checkpoint's transformed weights. Only `apply_scaling` needs calibration text."""
 
     checkpoint: Checkpoint
     methods: Methods
@@ -40,8 +40,8 @@ class Prepared:
         config = self.checkpoint.config
         x = sink = self.checkpoint.embedding(slice(self.prefix_id, self.prefix_id + 1))
         for layer in range(config.layers - 1):  # the last layer's output is no sink any more
-            weights = load_block(self.checkpoint.layer(layer), config.of_layer(layer))
-            x, _ = run_block(self.graphs.plain(layer), config, weights, x, empty_cache(config))
+            graph = self.graphs.plain(layer)
+            x, _ = run_block(graph, load_block(self.checkpoint.layer(layer), graph.kind), x)
             sink = max(sink, x, key=lambda vector: vector.norm().item())
         return Rotation(sink[0])
 
@@ -71,16 +71,17 @@ class Prepared:
         return self._rotation(self._rotation(gain), dim=0) if rotation else gain
 
     def block_weights(self, layer: int) -> dict[str, Tensor]:
-        weights = load_block(self.checkpoint.layer(layer), self.checkpoint.config.of_layer(layer))
+        kind = layer_kinds(self.checkpoint.config)[layer]
+        weights = load_block(self.checkpoint.layer(layer), kind)
         if self.methods.fold_norms:
-            fold_norms(weights)
+            fold_norms(weights, kind)
         if self.methods.rotate_residual:
-            rotate_residual(weights, self._rotation)
-        if self.methods.centre_keys and can_centre_keys(self.checkpoint.config.of_layer(layer)):
+            rotate_residual(weights, kind, self._rotation)
+        if self.methods.centre_keys and can_centre_keys(kind.config):
             centre_keys(weights, self.checkpoint.config)
         return weights
 
-    def level(
+    def apply_scaling(
         self,
         layer: int,
         weights: dict[str, Tensor],

@@ -6,16 +6,16 @@ from torch import Tensor
 
 from llm.model.graph import Graph
 from llm.quant.gptq import Hessians, Rounder
-from llm.quant.scheme import WeightFormat
 from llm.quant.weights import choose_grid, dequantize
+from llm.spec.scheme import WeightFormat
 
 # A linear layer has "<name>.values", ".scales" and, for LPBQ, ".multipliers". The rest stays float.
-Stored = dict[str, Tensor]
+RoundedWeights = dict[str, Tensor]
 
 
 def round_matrix(
     weight: Tensor, format: WeightFormat, rounder: Rounder | None = None, anneal: bool = False
-) -> Stored:
+) -> RoundedWeights:
     if rounder and format.bits < 16:
         grid, values = rounder.round(weight, format)
         if anneal and format.bits == 4:  # wider formats lose too little to repay the time
@@ -30,7 +30,7 @@ def round_block(
     weights: Mapping[str, Tensor],
     formats: Mapping[str, WeightFormat],
     hessians: Hessians,
-) -> Stored:
+) -> RoundedWeights:
     """With GPTQ for the layers whose Hessian is there, and to the nearest value otherwise."""
     stored = dict(weights)
     for source in graph.of("linear_input"):
@@ -52,7 +52,7 @@ def within(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name[len(start) :]: t for name, t in tensors.items() if name.startswith(start)}
 
 
-def restore(stored: Stored) -> dict[str, Tensor]:
+def restore(stored: RoundedWeights) -> dict[str, Tensor]:
     """The float weights that stored ones stand for."""
     weights = {name: t for name, t in stored.items() if name.endswith((".weight", ".bias"))}
     for layer in (name.removesuffix(".values") for name in stored if name.endswith(".values")):

@@ -7,12 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from llm.checkpoint.config import KEY_SHIFT
 from llm.model.graph import Node
 from llm.model.walk import Visit
 from llm.quant.encoding import UNIT
 from llm.quant.ranges import MOVES, Encodings
-from llm.quant.rounding import Stored, within
+from llm.quant.rounding import RoundedWeights, within
 from llm.quant.sums import linear_truncation, truncate_product
 
 Rounding = Callable[[Tensor], Tensor]
@@ -34,7 +33,11 @@ def truncate_softmax(shares: Tensor) -> Tensor:
 
 
 def rounding(
-    encodings: Encodings, stored: Stored | None, round_sums: bool, half_scales: bool, node: Node
+    encodings: Encodings,
+    stored: RoundedWeights | None,
+    round_sums: bool,
+    half_scales: bool,
+    node: Node,
 ) -> Rounding | None:
     """From a node's exact value to the one that HTP stores; `None` if they are the same."""
     if not rounds(node, encodings):
@@ -51,8 +54,7 @@ def rounding(
         sources = [encodings[source.name] for source in node.sources()]
         if node.op == "matmul":
             return lambda x: store(truncate_product(x, *sources))
-        # The walker itself truncates the sums of KEY_SHIFT.
-        if node.op == "linear" and stored and node.name != KEY_SHIFT:
+        if node.op == "linear" and stored and not node.arithmetic:  # which truncates by itself
             layer = within(node.name, stored)
             truncate = linear_truncation(layer, sources[0], own, round_sums, half_scales)
             return lambda x: store(truncate(x))
@@ -61,7 +63,7 @@ def rounding(
 
 def simulator(
     encodings: Encodings,
-    stored: Stored | None = None,
+    stored: RoundedWeights | None = None,
     round_sums: bool = False,
     half_scales: bool = False,
 ) -> Visit:

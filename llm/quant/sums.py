@@ -32,7 +32,9 @@ from llm.quant.encoding import Encoding
 if TYPE_CHECKING:
     from torch import Tensor
 
-Stored = Mapping[str, np.ndarray]  # one layer's "values", "scales", and any "multipliers" or "bias"
+LayerArrays = Mapping[
+    str, np.ndarray
+]  # one layer's "values", "scales", and any "multipliers" or "bias"
 
 
 def half_precision(factors: np.ndarray) -> np.ndarray:
@@ -54,7 +56,9 @@ def truncate_product(product: Tensor, left: Encoding, right: Encoding) -> Tensor
     return (product / unit).floor_().mul_(unit) if left.bits == 16 else product
 
 
-def rounding_bias(layer: Stored, zero_point: int, bias: np.ndarray, floors: bool) -> np.ndarray:
+def rounding_bias(
+    layer: LayerArrays, zero_point: int, bias: np.ndarray, floors: bool
+) -> np.ndarray:
     """The whole units of bias that leave each channel the least mean error. Both biases are in
     steps of the integer sums. V68 and V69 floor a bias; the others shorten it towards zero."""
     unit = _unit(layer)
@@ -84,11 +88,11 @@ def linear_truncation(
     return lambda exact: (exact / size).add_(shift).floor_().add_(added).mul_(factor)
 
 
-def _unit(layer: Stored) -> int:
+def _unit(layer: LayerArrays) -> int:
     return 2**16 if layer["values"].dtype == np.int16 else 2**8
 
 
-def _offsets(layer: Stored, zero_point: int) -> np.ndarray:
+def _offsets(layer: LayerArrays, zero_point: int) -> np.ndarray:
     values, multipliers = layer["values"], layer.get("multipliers", np.ones((1, 1)))
     blocks = values.reshape(len(values), multipliers.shape[1], -1).sum(2, dtype=np.float64)
     term: np.ndarray = zero_point * (blocks * multipliers).sum(1) / _unit(layer)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchao.quantization import dequantize_affine
 
-from llm.quant.scheme import WeightFormat
+from llm.spec.scheme import WeightFormat
 
 MULTIPLIERS = 16  # LPBQ's largest: times a 4-bit value it just fills a signed byte
 _ELEMENTS = 2**18  # searched at once, to stay in the CPU's cache

@@ -1,18 +1,16 @@
 """Each backend is a command that runs the runner, so that all behave alike."""
 
 import contextlib
-import secrets
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from llm.artifact.manifest import Manifest
-from llm.base.native import runner_path
-from llm.device import open_runner
-from llm.device.runner_flags import split_flags
 from llm.errors import UserError
+from llm.runtime.flags import split_flags
+from llm.runtime.native import runner_path
 
 BACKENDS = {
     "htp": "the emulator, which takes seconds for each token; --backend sim is far faster",
@@ -27,6 +25,8 @@ _REFUSED = ("--model", "--model_path", "--tokenize", "--version", "--heartbeat")
 class Backend:
     name: str
     launch: Callable[[], AbstractContextManager[list[str]]]  # the command is good within it
+    # For a runner on a device: the error behind its command's exit status and messages.
+    explain: Callable[[int, str], UserError | None] | None = None
 
 
 def runner_flags(given: Sequence[str], heartbeat_ms: int) -> list[str]:
@@ -40,21 +40,10 @@ def runner_flags(given: Sequence[str], heartbeat_ms: int) -> list[str]:
     return [*own, *(f"{flag}={value}" for flag, value in taken), *rest]
 
 
-def choose_backend(
-    name: str | None, pte: Path, manifest: Manifest, device: str | None, flags: list[str]
-) -> Backend:
-    name = name or ("device" if device else "htp" if manifest.target.emulator else "sim")
-    if name == "device":
-        job = f"server-{secrets.token_hex(4)}"
-        return Backend(name, lambda: _on_device(pte, device, flags, job))
+def local_backend(name: str | None, pte: Path, manifest: Manifest, flags: list[str]) -> Backend:
+    name = name or manifest.target.local_backend
     if name == "sim":
         command = [sys.executable, "-m", "llm.run", str(pte.absolute()), "--backend=sim"]
     else:
         command = [str(runner_path()), "--model", str(pte)]
     return Backend(name, lambda: contextlib.nullcontext([*command, *flags]))
-
-
-@contextlib.contextmanager
-def _on_device(pte: Path, device: str | None, flags: list[str], job: str) -> Iterator[list[str]]:
-    with open_runner(pte, device) as runner, runner.replacing(job, flags) as command:
-        yield command

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import json
 import signal
+import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,6 @@ from typing import Any
 import psutil
 
 from llm.base import console
-from llm.device.diagnosis import diagnose
-from llm.device.links import remote_status
 from llm.errors import UserError
 from llm.server.backends import Backend
 from llm.server.errors import ApiError
@@ -26,7 +25,6 @@ _EXIT_S = 5
 _SILENT_BEATS = 5  # missed in a row, after which /health fails
 _FATAL_BEATS = 30  # missed in a row, after which the runner is replaced
 _PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
 
 
 class Runner:
@@ -34,7 +32,7 @@ class Runner:
 
     def __init__(self, backend: Backend, heartbeat_ms: int) -> None:
         """`heartbeat_ms` is the value of --heartbeat in the backend's command."""
-        self._backend, self._remote = backend, backend.name == "device"
+        self._backend = backend
         self._beat_s = heartbeat_ms / 1000
         self._missed = 0  # heartbeats since the runner last printed anything
         self._process: Process | None = None
@@ -62,10 +60,10 @@ class Runner:
             *await asyncio.wrap_future(launch),
             stdin=PIPE,
             stdout=PIPE,
-            stderr=PIPE if self._remote else None,
+            stderr=PIPE if self._backend.explain else None,
             limit=_LONGEST_LINE,
             start_new_session=True,
-            preexec_fn=_end_with_parent,
+            preexec_fn=_end_with_parent if sys.platform == "linux" else None,
         )
         self._errors, self._missed = "", 0
         self._lines: asyncio.Queue[bytes] = asyncio.Queue()
@@ -167,9 +165,8 @@ class Runner:
         await self.stop()
         if self._missed >= _FATAL_BEATS:
             return UserError(self._silence(), "check that nothing stops it, or the link to it")
-        if self._remote and status is not None:
-            status = remote_status(status)
-            known = diagnose(status, self._errors)
+        if self._backend.explain and status is not None:
+            known = self._backend.explain(status, self._errors)
         return known or UserError(
             f"the runner ended with status {status}", "see its messages in the server's output"
         )
@@ -180,7 +177,7 @@ def _end_with_parent() -> None:
 
     On a device this ends adb or ssh, and the runner ends when its next heartbeat has no reader.
     """
-    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def _is_stopped(process: Process) -> bool:

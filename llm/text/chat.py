@@ -7,8 +7,8 @@ from typing import Any
 
 from llm.base import console
 from llm.base.limits import TOO_DEEP, too_deep
-from llm.base.native import NotBuiltError
 from llm.errors import UserError
+from llm.runtime.native import NotBuiltError
 from llm.text.chat_check import first_differences
 from llm.text.chat_template import Chat, MismatchError, Template, conversation
 from llm.text.chat_traits import Traits, find_traits

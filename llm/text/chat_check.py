@@ -9,8 +9,8 @@ from itertools import cycle, product, zip_longest
 from pathlib import Path
 from typing import Any
 
-from llm.base.native import chat_ids_path
-from llm.checkpoint.vocabularies import SYMBOL_MARK
+from llm.checkpoint.tokenizer.vocabularies import SYMBOL_MARK
+from llm.runtime.native import chat_ids_path
 from llm.text.chat_template import Chat, Message, MismatchError, conversation
 from llm.text.chat_traits import ToolFormat, Traits, tool, tool_turns
 

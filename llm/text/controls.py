@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from llm.base.console import warn
-from llm.checkpoint.vocabularies import SYMBOL_MARK
+from llm.checkpoint.tokenizer.vocabularies import SYMBOL_MARK
 from llm.text.chat_traits import Traits
 
 # The special tokens that the supported families are published with.

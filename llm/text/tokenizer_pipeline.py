@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 from typing import Any
 
-from llm.checkpoint.vocabularies import SYMBOL_MARK
+from llm.checkpoint.tokenizer.vocabularies import SYMBOL_MARK
 from llm.errors import UserError
 from llm.text.tokenizer_unicode import LOWER_CLASS, UPPER_CLASS
 

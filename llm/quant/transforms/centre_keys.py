@@ -15,10 +15,14 @@ Both are small, and no tensor ever holds m itself.
 import torch
 from torch import Tensor
 
-from llm.checkpoint.config import KEY_SHIFT, ModelConfig
 from llm.model.positions import rope_rows
+from llm.quant.encoding import SIGNED_UNIT, Encoding
+from llm.quant.sums import truncate_product
+from llm.spec.config import ModelConfig
+from llm.spec.layers import KEY_SHIFT
 
 _POSITIONS = 1024  # m is the mean of Rb over these
+_INTEGERS = Encoding(8, 1.0, 0)
 
 
 def centre_keys(weights: dict[str, Tensor], config: ModelConfig) -> None:
@@ -33,3 +37,12 @@ def centre_keys(weights: dict[str, Tensor], config: ModelConfig) -> None:
     weights["self_attn.k_proj.bias"] = (bias - mean).flatten()
     weights[f"{KEY_SHIFT}.weight"] = rows.flatten(0, 1)  # [kv_heads * head_dim, 2 * head_dim]
     weights[f"{KEY_SHIFT}.bias"] = mean.flatten()
+
+
+def key_shift(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """That layer gives a small difference of huge numbers, so its rounding errors are large. They
+    are nearly the same for every position, and harmless if the prefix's keys have them too. So even
+    in float it is computed as on HTP: 16-bit rows, int8 weights, and truncated sums."""
+    scales = weight.abs().amax(1).clamp(min=1e-12) / 127
+    sums = SIGNED_UNIT.simulate(rows) @ (weight.T / scales).round()
+    return (truncate_product(sums, SIGNED_UNIT, _INTEGERS) + (bias / scales).round()) * scales

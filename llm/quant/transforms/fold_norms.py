@@ -3,15 +3,12 @@
 import torch
 from torch import Tensor
 
-READERS = {
-    "input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "post_attention_layernorm": ("mlp.gate_proj", "mlp.up_proj"),
-}
+from llm.spec.layers import LayerKind
 
 
-def fold_norms(weights: dict[str, Tensor]) -> None:
-    for norm, readers in READERS.items():
-        gain = weights[f"{norm}.weight"]
-        for reader in readers:
-            weights[f"{reader}.weight"] = weights[f"{reader}.weight"] * gain
-        weights[f"{norm}.weight"] = torch.ones_like(gain)
+def fold_norms(weights: dict[str, Tensor], kind: LayerKind) -> None:
+    readers = {own.name: own.reads_through for own in kind.linears if own.reads_through}
+    for name, norm in readers.items():
+        weights[f"{name}.weight"] = weights[f"{name}.weight"] * weights[f"{norm}.weight"]
+    for norm in readers.values():
+        weights[f"{norm}.weight"] = torch.ones_like(weights[f"{norm}.weight"])

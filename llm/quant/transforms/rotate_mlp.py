@@ -10,9 +10,9 @@ import functools
 import torch
 from torch import Tensor
 
-from llm.checkpoint.config import HADAMARD
 from llm.model.block import hadamard_size
 from llm.quant.hadamard import rotate
+from llm.spec.layers import HADAMARD
 
 
 @functools.cache

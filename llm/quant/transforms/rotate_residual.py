@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from llm.quant.hadamard import rotate
-from llm.quant.transforms.fold_norms import READERS
-
-WRITERS = ("self_attn.o_proj", "mlp.down_proj")
+from llm.spec.layers import LayerKind
 
 
 class Rotation:
@@ -31,10 +29,10 @@ class Rotation:
         return y.movedim(-1, dim).contiguous()
 
 
-def rotate_residual(weights: dict[str, Tensor], rotation: Rotation) -> None:
-    for name, weight in weights.items():
-        layer, kind = name.rsplit(".", 1)
-        if layer in WRITERS:
-            weights[name] = rotation(weight, dim=0)
-        elif kind == "weight" and any(layer in readers for readers in READERS.values()):
-            weights[name] = rotation(weight)
+def rotate_residual(weights: dict[str, Tensor], kind: LayerKind, rotation: Rotation) -> None:
+    for linear in kind.linears:
+        weight, bias = f"{linear.name}.weight", f"{linear.name}.bias"
+        if linear.reads_through:
+            weights[weight] = rotation(weights[weight])
+        if linear.writes_residual:
+            weights |= {n: rotation(weights[n], dim=0) for n in (weight, bias) if n in weights}

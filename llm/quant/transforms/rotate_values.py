@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from llm.checkpoint.config import ModelConfig
 from llm.quant.hadamard import rotate
+from llm.spec.config import ModelConfig
 
 
 def rotate_values(weights: dict[str, Tensor], config: ModelConfig) -> None:

@@ -7,8 +7,9 @@ RoPE turns channels j and j + head_dim / 2 into each other, so the two share a f
 import torch
 from torch import Tensor
 
-from llm.checkpoint.config import KEY_SHIFT, ModelConfig
 from llm.quant.transforms.channels import Channels, levelling, scale_outputs
+from llm.spec.config import ModelConfig
+from llm.spec.layers import KEY_SHIFT
 
 
 def scale_keys(

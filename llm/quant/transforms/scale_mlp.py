@@ -10,11 +10,11 @@ that peak below zero are negated, so that the range is wide on one side only.
 import torch
 from torch import Tensor
 
-from llm.checkpoint.config import HADAMARD
-from llm.quant.scheme import WeightFormat
 from llm.quant.transforms.channels import Channels, levelling, scale_outputs
 from llm.quant.transforms.rotate_mlp import for_rotated_input
 from llm.quant.weights import choose_grid
+from llm.spec.layers import HADAMARD
+from llm.spec.scheme import WeightFormat
 
 _PRODUCT = "mlp.down_proj.input"
 # Activations get headroom, GPTQ removes part of the weights' noise, and only the former's noise

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from llm.checkpoint.config import ModelConfig
 from llm.quant.transforms.channels import Channels, levelling, scale_outputs
+from llm.spec.config import ModelConfig
 
 _STRENGTH = 0.5
 

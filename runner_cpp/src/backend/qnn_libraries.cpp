@@ -86,7 +86,8 @@ Qnn load_qnn(const Target& target, const std::string& name) {
     throw Error(
         Code::kIncompatible,
         cat(name, " is a device build for ", target.soc, ", which the emulator cannot load"),
-        "run it on the device with `python -m llm.deploy`, or export with --emulator");
+        "run it on the device with `python -m llm.deploy`, simulate it with `python -m llm.run`, "
+        "or export with --emulator");
   }
   const std::string folder = find_folder();
   // Version 2.21 brought the descriptions of binaries that we read.

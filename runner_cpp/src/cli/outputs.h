@@ -1,4 +1,4 @@
-// What --output and --dump-logits may replace. llm/device/runner_flags.py has the same rules.
+// What --output and --dump-logits may replace. llm/device/remote/invocation.py has the same rules.
 #pragma once
 
 #include "cli/flags.h"

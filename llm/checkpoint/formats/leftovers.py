@@ -1,0 +1,28 @@
+"""What training leaves among a model's tensors: its wrappers' names, buffers and extra heads."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from llm.base.console import warn
+from llm.checkpoint.formats.tensors import FileTensor, list_tensors
+
+# torch.compile, FSDP and activation checkpointing wrap modules at any depth.
+_INNER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# DDP, DeepSpeed, Lightning, TRL and PEFT wrap the whole model.
+_OUTER = re.compile(r"^((model|module|_forward_module|pretrained_model|base_model|policy)\.)+")
+_BUFFER = re.compile(r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|\._extra_state)$")
+_VALUE_HEAD = re.compile(r"(v_head|value_head|score)\.")
+
+
+def model_tensors(path: Path) -> Iterator[tuple[str, FileTensor]]:
+    """The file's tensors that are the model's, by the names that transformers gives them."""
+    skipped = []
+    for stored, tensor in list_tensors(path).items():
+        name = _OUTER.sub("", _INNER.sub("", stored))
+        if _VALUE_HEAD.match(name):
+            skipped.append(stored)
+        elif not _BUFFER.search(name):
+            yield name if name.startswith("lm_head.") else f"model.{name}", tensor
+    if skipped:
+        warn(f"{path} holds a value head, which is left out: {', '.join(skipped)}")

@@ -1,0 +1,1 @@
+"""Reads a checkpoint's tokenizer files as a fast tokenizer of `transformers`."""

@@ -1,0 +1,76 @@
+"""Tools and libraries from PyPI that only a deployment needs. pip fetches each once."""
+
+import importlib.metadata
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from llm.base import console
+from llm.base.cache import CacheDir, scratch
+from llm.errors import UserError
+
+CACHE_LABEL = "(devices)"  # in the place of a model's name, in the cache's listing
+_AARCH64 = ("manylinux_2_28_aarch64", "manylinux_2_34_aarch64")
+# What to install, and where the program is in its wheel.
+_TOOLS = {
+    "cmake": ("cmake>=3.28", "cmake/data/bin/cmake"),
+    "ninja": ("ninja>=1.12", "*.data/scripts/ninja"),
+    "zig": ("ziglang==0.17.1", "ziglang/zig"),
+}
+
+
+def tool(name: str) -> Path:
+    """The program of the package in this environment if that will do, else of one in the cache."""
+    wanted, pattern = _TOOLS[name]
+    requirement = Requirement(wanted)
+    place = pattern.replace("*.data/scripts", "bin")  # where pip installs a wheel's scripts
+    for installed in importlib.metadata.distributions(name=requirement.name):
+        if requirement.specifier.contains(installed.version):
+            for file in installed.files or ():
+                if file.match(place):
+                    return Path(file.locate()).resolve()
+    return next(_unpacked(wanted, (), f"install it: pip install '{wanted}'").glob(pattern))
+
+
+def aarch64_twin(package: str, otherwise: str) -> Path:
+    """An installed package, from its wheel for aarch64. `otherwise` is a fix if pip fails."""
+    try:
+        version = importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        raise UserError(f"{package} is not installed", f"install it, or {otherwise}") from None
+    return _unpacked(f"{package}=={version}", _AARCH64, otherwise) / package.replace("-", "_")
+
+
+def _unpacked(requirement: str, platforms: tuple[str, ...], otherwise: str) -> Path:
+    cached = CacheDir.of("wheel", CACHE_LABEL, [requirement, platforms])
+    folder = cached.folder / "files"
+
+    def unpack(receipt: Path) -> None:
+        console.say(f"download   {requirement}{' for aarch64' if platforms else ''}")
+        with scratch() as work:
+            wheel = _download(requirement, platforms, work, otherwise)
+            with zipfile.ZipFile(wheel) as archive:
+                for member in archive.infolist():
+                    path = Path(archive.extract(member, folder))
+                    if member.external_attr >> 16 & 0o100:  # zipfile drops the right to execute
+                        path.chmod(0o755)
+        receipt.write_text(wheel.name)
+
+    with cached.locked():
+        cached.get("receipt", unpack)
+    return folder
+
+
+def _download(requirement: str, platforms: tuple[str, ...], folder: Path, otherwise: str) -> Path:
+    command = [sys.executable, "-m", "pip", "download", requirement, "--no-deps"]
+    command += ["--only-binary=:all:", f"--dest={folder}", *(f"--platform={p}" for p in platforms)]
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        raise UserError(
+            f"cannot download {requirement}: {done.stderr.strip()[-300:]}",
+            f"check that `python -m pip` works and reaches its index, or {otherwise}",
+        )
+    return next(folder.glob("*.whl"))

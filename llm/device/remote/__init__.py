@@ -1,0 +1,1 @@
+"""Reaches a device over adb or ssh, and runs the runner there."""

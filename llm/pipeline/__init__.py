@@ -1,1 +1,0 @@
-"""An export, stage by stage, and the cache that holds the work of each stage."""

@@ -1,0 +1,1 @@
+"""Runs the float model, the simulation and HTP on the same input, and compares them."""

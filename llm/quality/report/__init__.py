@@ -1,0 +1,1 @@
+"""Shows an evaluation, in a terminal or as a page."""

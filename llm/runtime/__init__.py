@@ -1,0 +1,1 @@
+"""The runner's native library and command, as Python reaches them."""

@@ -1,0 +1,1 @@
+"""The quantized model on the host: layer by layer, resident in memory, or behind the runner."""

@@ -1,0 +1,84 @@
+"""What every stage is given. Each part is made on first use."""
+
+import copy
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from llm.base.sources import kit_code, users_code
+from llm.checkpoint import Checkpoint
+from llm.corpus.calibration import CalibrationText
+from llm.model.graphs import Graphs
+from llm.quant.prepare import Prepared
+from llm.quant.transforms.centre_keys import key_shift
+from llm.quant.transforms.channels import Channels
+from llm.spec.config import ModelConfig
+from llm.spec.settings import Settings
+from llm.text.chat import bos_id, prefix_id
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    checkpoint: Checkpoint
+    settings: Settings
+    calibration_files: tuple[Path, ...]  # empty for the shipped corpus
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.checkpoint.config
+
+    @functools.cached_property
+    def graphs(self) -> Graphs:
+        methods = self.settings.methods
+        shift = key_shift if methods.centre_keys else None
+        return Graphs(self.config, self.settings.block, shift, methods.rotate_mlp)
+
+    @functools.cached_property
+    def prefix_id(self) -> int:
+        return prefix_id(self.checkpoint.tokenizer())
+
+    @functools.cached_property
+    def bos_id(self) -> int | None:
+        return bos_id(self.checkpoint.tokenizer())
+
+    @property
+    def text_start(self) -> tuple[int, ...]:
+        """What the runner puts before raw text."""
+        if not self.settings.opening:
+            return (self.prefix_id,)
+        return () if self.bos_id is None else (self.bos_id,)
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        """The ids from here up are padding."""
+        return min(max(self.checkpoint.tokenizer().get_vocab().values()) + 1, self.config.vocab)
+
+    @functools.cached_property
+    def calibration(self) -> CalibrationText:
+        tokens, mix = self.settings.calibration_tokens, self.settings.mix_calibration
+        return CalibrationText(self.calibration_files, self.checkpoint, self.prefix_id, tokens, mix)
+
+    @functools.cached_property
+    def prepared(self) -> Prepared:
+        return Prepared(self.checkpoint, self.settings.methods, self.graphs, self.prefix_id)
+
+    def with_settings(self, settings: Settings) -> "Model":
+        """For other formats. What has been made so far does not depend on them, and is kept."""
+        model = copy.copy(self)
+        object.__setattr__(model, "settings", settings)
+        return model
+
+    def apply_scaling(self, layer: int, weights: dict[str, Tensor], channels: Channels) -> None:
+        """Applies the transforms that depend on a layer's channels and widths."""
+        formats, bits = self.settings.formats(layer), self.settings.input_bits(layer)
+        self.prepared.apply_scaling(layer, weights, channels, formats, bits)
+
+    @functools.cached_property
+    def code_key(self) -> list[str]:
+        """For the cache: the graphs, the family, and the user's own code if that may take part."""
+        own = self.settings.plugins or self.settings.block != "standard"
+        family = kit_code(type(self.checkpoint.family).__module__)
+        return [*self.graphs.key, family, *(users_code() if own else [])]

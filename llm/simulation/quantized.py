@@ -1,0 +1,65 @@
+"""Reads the quantized weights back from the cache, one part at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from llm.base.cache import Entry
+from llm.model import gemm
+from llm.model.walk import Cache, Visit, Walk
+from llm.quant.rounding import restore, within
+from llm.quant.transforms.channels import Channels
+from llm.quant.weights import dequantize
+from llm.simulation.model import Model
+from llm.simulation.parts import Parts, load
+from llm.spec.layers import layer_kinds
+from llm.spec.scheme import HEAD
+
+
+@dataclass(frozen=True)
+class Quantized:
+    model: Model
+    entries: Parts[Entry]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        table = load(self.entries.embedding)
+        return dequantize(table["values"][ids], table["scales"][ids])
+
+    def weights(self, layer: int) -> dict[str, Tensor]:
+        return restore(load(self.entries.blocks[layer]))
+
+    def float_weights(self, layer: int) -> dict[str, Tensor]:
+        """The same block, transformed but not rounded."""
+        weights = self.model.prepared.block_weights(layer)
+        channels = Channels(within("channels", load(self.entries.blocks[layer])))
+        self.model.apply_scaling(layer, weights, channels)
+        return weights
+
+    def prefix_cache(self, layer: int) -> Cache:
+        stored = load(self.entries.blocks[layer])
+        kind = layer_kinds(self.model.config)[layer]
+        return tuple(stored[f"prefix.{state.name}"].clone() for state in kind.state)
+
+    def prefix_logits(self) -> Tensor:
+        return load(self.entries.head)["prefix.logits"].clone()
+
+    def logit_parts(
+        self,
+        x: Tensor,
+        visit: Visit | None = None,
+        product: Callable[[], gemm.Product] = lambda: gemm.exact,
+    ) -> Iterator[Tensor]:
+        """The head's output for `x`, `[tokens, hidden]`, a part of the vocabulary at a time.
+
+        A rescored head gives only its estimates here.
+        """
+        stored = load(self.entries.head)
+        for rows in self.model.config.vocabulary_parts():
+            weight = dequantize(**{name: t[rows] for name, t in within(HEAD, stored).items()})
+            weights = {"norm.weight": stored["norm.weight"], f"{HEAD}.weight": weight}
+            yield Walk(self.model.graphs.head, weights, [x], visit, product()).run()[0]
+
+    def logits(self, x: Tensor, visit: Visit | None = None) -> Tensor:
+        return torch.cat(list(self.logit_parts(x, visit)), dim=-1)

@@ -1,0 +1,103 @@
+"""The settings of one build, with every default filled in. They are the manifest's `recipe`."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from llm.spec.config import ModelConfig
+from llm.spec.layers import ADDED_LAYERS, layer_kinds
+from llm.spec.methods import Methods
+from llm.spec.scheme import EMBEDDING, HEAD, WEIGHT_FORMATS, WeightFormat
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Stored in the manifest, so that a file's simulation never depends on today's defaults."""
+
+    scheme: str
+    kv_bits: int
+    context: tuple[int, ...]
+    prefill: int
+    verify: int
+    shards: int  # 0 until the plan has chosen
+    calibration_tokens: int
+    block: str
+    plugins: tuple[str, ...]
+    methods: Methods
+    weights: dict[str, str]  # by layer
+    inputs: dict[str, int]
+    mix_calibration: bool = False  # the shipped corpus joins the user's text
+    effort: str = "normal"
+    # The export has yet to choose these layers' formats. For the plan, `weights` holds a guess.
+    open_layers: tuple[str, ...] = ()
+    cycle_budget: float = 1  # for that choice, over the cycles with all of them in int4
+    verify_decodes: bool = False  # there is no step of one token, and no head for prefill
+    opening: bool = False  # there is a step for a first token other than the prefix
+
+    def format(self, layer: str) -> WeightFormat:
+        return WEIGHT_FORMATS[self.weights[layer]]
+
+    def formats(self, layer: int) -> dict[str, WeightFormat]:
+        chosen = {name: WEIGHT_FORMATS[own] for name, own in _of_layer(self.weights, layer).items()}
+        return chosen | dict.fromkeys(ADDED_LAYERS, WEIGHT_FORMATS["int8"])
+
+    def input_bits(self, layer: int) -> dict[str, int]:
+        return _of_layer(self.inputs, layer) | dict.fromkeys(ADDED_LAYERS, 16)
+
+    @property
+    def guess_tokens(self) -> int:
+        """Number of calibration tokens used to build the n-gram draft table. Three times as many
+        gain under 1%."""
+        return min(self.calibration_tokens, 4096) if self.verify else 0
+
+    def rescores_from_embedding(self, config: ModelConfig) -> bool:
+        """Whether a rescored head can do without 8-bit rows of its own."""
+        return config.tied and self.format(EMBEDDING).bits == 8
+
+    def in_opening(self, layer: str) -> bool:
+        """Whether the opening step has this layer's weights. It needs no queries."""
+        return self.opening and layer.startswith("layers.") and not layer.endswith(".q_proj")
+
+    def slots(self, tokens: int, context: int) -> int:
+        """The cached tokens that a step can attend to.
+
+        Slots and tokens add up to the context, to fill whole tiles. But the verify step of the
+        longest context must reach its end a token at a time. It gets the whole context, since one
+        slot fewer would cost up to 9% more cycles.
+        """
+        if tokens != self.verify:
+            return context - tokens
+        if not self.verify_decodes:
+            return context - 1  # as the step of one token, with which it alternates
+        return context if context == max(self.context) else context - tokens
+
+    @property
+    def step_tokens(self) -> list[int]:
+        if self.verify_decodes:
+            return [self.verify, self.prefill]
+        return sorted({1, self.verify or 1, self.prefill})
+
+    @property
+    def head_tokens(self) -> list[int]:
+        return [1, self.verify] if self.verify_decodes else self.step_tokens
+
+
+def _of_layer(table: dict[str, T], layer: int) -> dict[str, T]:
+    start = f"layers.{layer}."
+    return {name.removeprefix(start): own for name, own in table.items() if name.startswith(start)}
+
+
+def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Outputs and inputs of every layer that has a weight format."""
+    blocks = {
+        f"layers.{layer}.{linear.name}": (linear.outputs, linear.inputs)
+        for layer, kind in enumerate(layer_kinds(config))
+        for linear in kind.linears
+    }
+    return {EMBEDDING: (config.vocab, config.hidden), **blocks, HEAD: (config.vocab, config.hidden)}
+
+
+def parameters(config: ModelConfig) -> int:
+    shapes = matrix_shapes(config)
+    return sum(o * i for name, (o, i) in shapes.items() if name != HEAD or not config.tied)

@@ -1,0 +1,132 @@
+"""Runs whole sequences through the rounded weights, and chooses the encodings.
+
+One set serves all graphs. The prefix is never run here, so its huge activations set no range.
+"""
+
+import functools
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import astuple
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llm.base.cache import CacheDir
+from llm.base.sources import kit_code
+from llm.errors import UserError
+from llm.model import gemm
+from llm.model.query import QUERY_PROJ
+from llm.model.walk import block_examples, examples, run_block
+from llm.quant.encoding import Encoding
+from llm.quant.ranges import Encodings, Observer
+from llm.simulation.layerwise import Simulation
+from llm.simulation.parts import Parts, Tensors, load
+from llm.simulation.quantized import Quantized
+from llm.simulation.rescoring import RescoredHead
+from llm.spec.scheme import HEAD
+from llm.stages.sweep import Work, sweep
+
+_CODE = kit_code(__name__)
+_SHORTEST = 1024  # all contexts up to this one share their encodings
+_TOKENS = 8192  # more tokens hardly change the peaks
+
+
+def calibrate(quantized: Quantized) -> Simulation:
+    model, settings = quantized.model, quantized.model.settings
+    share = min(1, _TOKENS / sum(map(len, model.calibration.sequences)))
+    sequences = [
+        model.calibration.long_sequence(max(_SHORTEST, *settings.context)),
+        *(ids[: math.ceil(len(ids) * share)] for ids in model.calibration.sequences),
+    ]
+    inputs = {
+        "weights": [entry.digest for entry in quantized.entries],
+        "code": [_CODE, model.code_key],
+        "bits": [settings.kv_bits, settings.inputs],
+        "text": sequences,
+    }
+    lengths = [len(sequence) for sequence in sequences]
+    ids = torch.tensor([i for sequence in sequences for i in sequence])
+    work = Parts[Work](
+        functools.partial(_embedding, quantized, ids),
+        [functools.partial(_block, quantized, i, lengths) for i in range(model.config.layers)],
+        functools.partial(_head, quantized),
+    )
+    entries = sweep(CacheDir.of("ranges", model.name, inputs), "calibrate", work)
+    return Simulation(quantized, from_json(json.loads(e.path.read_text()) for e in entries))
+
+
+def to_json(encodings: Encodings) -> dict[str, tuple[int, float, int]]:
+    return {name: astuple(encoding) for name, encoding in encodings.items()}
+
+
+def from_json(parts: Iterable[dict[str, tuple[int, float, int]]]) -> Parts[Encodings]:
+    return Parts.split([{name: Encoding(*e) for name, e in part.items()} for part in parts])
+
+
+def _state(x: Tensor, encoding: Encoding) -> Tensors:
+    return {"x": x, "encoding": torch.tensor(astuple(encoding), dtype=torch.float64)}
+
+
+def _given(state: Tensors) -> Encoding:
+    bits, scale, zero_point = state["encoding"].tolist()
+    return Encoding(int(bits), scale, int(zero_point))
+
+
+def _embedding(quantized: Quantized, ids: Tensor, _: Tensors, path: Path) -> Tensors:
+    scale = load(quantized.entries.embedding)["scales"].max().item()
+    peak = scale * quantized.model.settings.format("embed_tokens").limits[1]
+    encoding = Encoding.covering(-peak, peak, 16)  # holds every row, seen in calibration or not
+    path.write_text(json.dumps(to_json({"output": encoding})))
+    return _state(quantized.embed(ids), encoding)
+
+
+def _block(
+    quantized: Quantized, layer: int, lengths: list[int], state: Tensors, path: Path
+) -> Tensors:
+    model = quantized.model
+    graph, settings = model.graphs.block(layer), model.settings
+    shapes = block_examples(graph)
+    observer = Observer(graph, shapes, _given(state), settings.input_bits(layer), settings.kv_bits)
+    run = functools.partial(run_block, graph, quantized.weights(layer))
+    cache, product = quantized.prefix_cache(layer), gemm.Rough()
+    x = torch.cat([run(x, cache, observer, product)[0] for x in state["x"].split(lengths)])
+    if not x.isfinite().all():
+        raise UserError(
+            f"layer {layer} gives NaN or infinity on the calibration text",
+            "check that the checkpoint works in float",
+        )
+    encodings = observer.encodings()
+    path.write_text(json.dumps(to_json(encodings)))
+    return _state(x, encodings[graph.outputs[0].name])
+
+
+def _head(quantized: Quantized, state: Tensors, path: Path) -> Tensors:
+    model, x = quantized.model, state["x"]
+    graph, settings = model.graphs.head, model.settings
+    observer = Observer(
+        graph, examples(graph, [x[:1]]), _given(state), settings.inputs, settings.kv_bits
+    )
+    logits = next(node for node in graph.nodes if node.name == HEAD)
+    encodings: Encodings = {}
+    lacking = None
+    if settings.methods.rescore_head:
+        head, gain = RescoredHead(quantized), model.prepared.head_gain()
+        encodings = _query(head, state)
+        lacking = torch.rms_norm(x, gain.shape, gain, model.config.norm_eps) @ head.mean_row
+    for part in quantized.logit_parts(x, observer, gemm.Rough):
+        if lacking is not None:  # one encoding holds the estimates and the logits
+            observer(logits, part.add_(lacking[:, None]))
+    observer(logits, quantized.prefix_logits())
+    path.write_text(json.dumps(to_json(encodings | observer.encodings())))
+    return {}
+
+
+def _query(head: RescoredHead, state: Tensors) -> Encodings:
+    shapes = examples(head.graph, [state["x"][:1]])
+    observer = Observer(head.graph, shapes, _given(state), {QUERY_PROJ: 16}, kv_bits=16)
+    head.queries(state["x"], observer)
+    encodings = observer.encodings()
+    query = encodings[head.output]  # which the runner reads as int16
+    return encodings | {head.output: Encoding.covering(query.low, query.high, 16, symmetric=True)}

@@ -1,0 +1,131 @@
+"""From a .pte back to the simulation that it was compiled from, quantizing again if need be."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from llm.artifact.container import read_section
+from llm.artifact.manifest import Manifest, OriginRecord
+from llm.base import console
+from llm.base.cache import CacheDir, Entry
+from llm.checkpoint import Checkpoint, open_checkpoint
+from llm.errors import UserError
+from llm.model.variants import BLOCKS
+from llm.qnn.packages import PACKAGES
+from llm.simulation import backend
+from llm.simulation.layerwise import Simulation
+from llm.simulation.model import Model
+from llm.simulation.opening import unpack
+from llm.simulation.parts import Parts
+from llm.simulation.quantized import Quantized
+from llm.spec.socs import find_soc
+from llm.stages.calibrate import from_json
+from llm.stages.quantize import quantize
+
+_WITHOUT_WEIGHTS = (
+    "name the export's cache with LLM_CACHE_DIR, or export again. The file itself is whole: it "
+    "still runs with --backend device and, if it is an emulator build, with --backend htp"
+)
+
+
+class WeightsGoneError(UserError):
+    """The cache lacks the file's quantized weights, and the same ones cannot be made again."""
+
+
+def reopen(
+    path: Path, manifest: Manifest, checkpoint: str | None = None, calibration: Sequence[Path] = ()
+) -> Simulation:
+    return simulate(path, manifest, exported_model(manifest, checkpoint, calibration))
+
+
+def simulated(
+    path: Path, checkpoint: str | None = None, calibration: Sequence[Path] = ()
+) -> contextlib.AbstractContextManager[object]:
+    """Puts the file's simulation behind the runner: see `llm.simulation.backend`."""
+    opened = functools.partial(reopen, checkpoint=checkpoint, calibration=calibration)
+    return backend.simulated(path, opened)
+
+
+def exported_model(
+    manifest: Manifest, checkpoint: str | None = None, calibration: Sequence[Path] = ()
+) -> Model:
+    """`checkpoint` and `calibration` stand in for the manifest's, if those have moved."""
+    _require_plugins(manifest)
+    files = tuple(Path(file).absolute() for file in calibration or manifest.origin.calibration)
+    return Model(manifest.model.name, _checkpoint(manifest, checkpoint), manifest.recipe, files)
+
+
+def simulate(path: Path, manifest: Manifest, model: Model) -> Simulation:
+    encodings = from_json(json.loads(read_section(path, "encodings")))
+    # Encodings go by the names of a block's tensors, and would be ignored under other names.
+    for layer, own in enumerate(encodings.blocks):
+        if not own.keys() <= {node.name for node in model.graphs.block(layer).nodes}:
+            raise UserError(
+                f"the block '{model.settings.block}' is not the one that the file was made with",
+                f"export again, or use qnn-llm {manifest.origin.kit_version} and its plugins",
+            )
+    soc = find_soc(manifest.target.soc)
+    layers = model.config.layers
+    opening = unpack(read_section(path, "opening"), layers) if model.settings.opening else []
+    return Simulation(_weights(model, manifest.origin), encodings, soc.half_scales, opening)
+
+
+def _require_plugins(manifest: Manifest) -> None:
+    """A file may come from anyone, so the code that it names runs only if the user names it too."""
+    recipe = manifest.recipe
+    lacking = [] if recipe.block in BLOCKS else [f"the block '{recipe.block}'"]
+    for package in manifest.target.op_packages:
+        known, host = PACKAGES.get(package.name), package.libraries["host"]
+        if known is None or str(known.libraries["host"]) != host:
+            lacking.append(f"the op package {package.name} in {host}")
+    if lacking:
+        used = f"; the export had {', '.join(recipe.plugins)}" if recipe.plugins else ""
+        raise UserError(
+            f"the file needs {lacking[0]}, which is not registered",
+            f"name the Python file that registers it with --plugin, if you trust it{used}",
+        )
+
+
+def _checkpoint(manifest: Manifest, given: str | None) -> Checkpoint:
+    fix, source = "name the checkpoint that was exported with --checkpoint", manifest.model.source
+    if not given and source.startswith(("/", "./")) and not Path(source).exists():
+        raise UserError(f"the file was exported from {source}, which is gone", fix)
+    checkpoint = open_checkpoint(given or source)
+    checkpoint.fetch()
+    if checkpoint.fingerprint() != manifest.model.fingerprint:
+        raise UserError(
+            f"{checkpoint.source} does not hold the weights that the file was exported from",
+            f"{fix}, or export again",
+        )
+    return checkpoint
+
+
+def _weights(model: Model, origin: OriginRecord) -> Quantized:
+    cached = CacheDir(origin.weights_key)
+    found = [entry for i in range(len(origin.weights_digests)) if (entry := cached.find(f"{i:03}"))]
+    if [entry.digest for entry in found] == origin.weights_digests:
+        return Quantized(model, Parts.split(found))
+    if missing := [file for file in model.calibration_files if not file.exists()]:
+        raise WeightsGoneError(
+            f"the cache lacks the quantized weights, and making them again needs {missing[0]}",
+            "name the export's calibration files with --calibration, "
+            "or the export's cache with LLM_CACHE_DIR",
+        )
+    console.say("weights    not in the cache: quantizing again")
+
+    def require_same(part: int, entry: Entry) -> None:
+        if origin.weights_digests[part : part + 1] == [entry.digest]:
+            return
+        cause = (
+            "this computer rounds differently"
+            if entry.path.parent == cached.folder
+            else "the calibration text or the kit has changed"
+        )
+        raise WeightsGoneError(
+            f"the cache lacks the quantized weights, and rebuilt ones differ because {cause}",
+            _WITHOUT_WEIGHTS,
+        )
+
+    return quantize(model, require_same)
