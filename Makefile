@@ -10,7 +10,7 @@ PIP_FLAGS ?=
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 INSTALLED := .venv/.installed
-CPP_FILES = $(shell find runner_cpp examples tests/arm tests/app.c -name "*.cpp" -o -name "*.c" -o -name "*.h")
+CPP_FILES = $(shell find runner_cpp examples tests/support -name "*.cpp" -o -name "*.c" -o -name "*.h")
 
 .PHONY: build demo test lint format test-cpp test-python test-sanitizers test-aarch64 clean
 

@@ -13,12 +13,12 @@ from typing import Any
 
 from llm.base import console, files
 from llm.base.limits import TOO_DEEP, too_deep
+from llm.checkpoint.families import titles
 from llm.errors import UserError
 from llm.spec.methods import Methods
 from llm.spec.scheme import SCHEMES, WEIGHT_FORMATS
 
 EFFORTS = ("normal", "high")
-_FAMILIES = "Granite, Llama, Mistral, Qwen2, Qwen3 and SmolLM"
 _MAX_BYTES = 2**18
 _MAX_DOTS = 2000  # on a line: tomllib's time and memory grow with the square of a key's parts
 _MAX_NUMBER = 2**24
@@ -90,7 +90,7 @@ def find_recipe(model: str) -> Recipe:
         f"'{model}' is no recipe, file, folder or Hugging Face id"
         + (f"; did you mean {close[0]}?" if close else ""),
         f"python -m llm.export --list shows the recipes. Name any other model of the supported "
-        f"families ({_FAMILIES}) by its folder or Hugging Face id",
+        f"families ({titles('and')}) by its folder or Hugging Face id",
     )
 
 

@@ -1,4 +1,4 @@
-// Limits and fuzzing of constraints. tests/test_schemas.py compares them with `jsonschema`.
+// Limits and fuzzing of constraints. tests/runtime/test_schemas.py compares them with `jsonschema`.
 #include <cstdlib>
 #include <random>
 

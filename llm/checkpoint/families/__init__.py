@@ -21,3 +21,9 @@ def families() -> dict[str, Family]:
 
 def family_of(config: ModelConfig) -> Family:
     return families()[config.family]
+
+
+def titles(conjunction: str) -> str:
+    """All of them, as a list in a sentence."""
+    *others, last = sorted({family.title for family in families().values()})
+    return f"{', '.join(others)} {conjunction} {last}"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from llm.base.console import warn
 from llm.checkpoint.config_file import PREQUANTIZED, ConfigFile
-from llm.checkpoint.families import families
+from llm.checkpoint.families import families, titles
 from llm.checkpoint.families.family import Family
 from llm.checkpoint.formats.hf_rope import parse_rope
 from llm.errors import UserError
@@ -82,10 +82,7 @@ def _family(settings: ConfigFile) -> Family:
     if family not in families():
         known = (what for pattern, what in _MISSING.items() if re.fullmatch(pattern, family))
         what = next((f"an architecture with {what}" for what in known), "this architecture")
-        *titles, last = sorted({other.title for other in families().values()})
-        raise settings.refusal(
-            "model_type", what, f"use a {', '.join(titles)} or {last} text model"
-        )
+        raise settings.refusal("model_type", what, f"use a {titles('or')} text model")
     for name in settings.items("architectures"):
         if not isinstance(name, str):
             raise settings.invalid("architectures", "a list of class names")

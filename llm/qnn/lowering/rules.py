@@ -18,7 +18,7 @@ from llm.quant.sums import with_exact_factor
 TILE_ROWS = 8  # HTP's tiles are 8 rows high, so tokens laid out in one row fill an eighth of them
 _TILE_COLUMNS = 4  # of 16-bit values
 _LARGEST_HEAD = 256
-# Limits of HTP's kernels, found by tests/op_sweep.py. Each has a margin.
+# Limits of HTP's kernels, found by tests/support/op_sweep.py. Each has a margin.
 _SUMS_IN_A_STEP = {8: 2**22, 16: 2**30}  # by the weights' bits; it fails from 2.8 times this
 _FUSED_SOFTMAX_STEP = 0.25  # the fused masked softmax gives noise from ln 2
 # Softmax truncates its input's step to whole units of ln 2 / 2^22. This one, 0.0003, loses little.

@@ -1,4 +1,4 @@
-# tests/test_tokenizer.py runs the driver.
+# tests/text/test_tokenizer.py runs the driver.
 add_executable(qnn_llama_text_driver driver.cpp)
 target_link_libraries(qnn_llama_text_driver PRIVATE qnn_llama_text)
 
