@@ -107,10 +107,23 @@ class _BiasFit:
 
     def see_real(self, node: Node, x: Tensor) -> Tensor:
         if (ideal := self._ideal.pop(node, None)) is not None:
-            # The errors count relative to each token's output. Otherwise the layer that makes the
-            # sinks would get a bias that drowns the tokens which do not become one.
-            shares = ideal.double().square().sum(1).clamp(min=1e-30).reciprocal()
-            shift = (shares / shares.sum()).float() @ (ideal - x.flatten(0, -2))
+            shift = _best_shift(ideal, ideal - x.flatten(0, -2))
             self.shifts[f"{node.name}.bias"] = shift
             x = x + shift
         return self._observer(node, x)
+
+
+def _best_shift(ideal: Tensor, errors: Tensor) -> Tensor:
+    """The bias that leaves the least error relative to each token's output, `[tokens, outputs]`.
+
+    The mean error would drown the few tokens that do not become sinks, whose outputs are tiny. The
+    least squares of the relative errors spare them. But with 4-bit weights that can leave all the
+    sinks wrong, so a token counts as no more than wholly wrong, and the better of the two is taken.
+    """
+    energies = ideal.double().square().sum(1).clamp(min=1e-30)
+    shares = energies.reciprocal()
+
+    def loss(shift: Tensor) -> float:
+        return ((errors - shift).square().sum(1) / energies).clamp(max=1).sum().item()
+
+    return min((shares / shares.sum()).float() @ errors, errors.mean(0), key=loss)

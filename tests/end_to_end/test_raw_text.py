@@ -19,6 +19,7 @@ import llm
 from llm.artifact.manifest import read_manifest
 from llm.export import export
 from llm.model.attention import Attention
+from llm.stages.opening import _best_shift
 
 OPTIONS = {"soc": "SA8255", "emulator": True, "context": 64, "prefill": 32, "check": False}
 OPTIONS |= {"calibration_tokens": 2048}
@@ -174,6 +175,16 @@ def test_the_biases_take_out_most_of_a_sinks_rounding_error(sinking):
         for own in (fitted, unbiased)
     )
     assert with_biases > without + 6
+
+
+@pytest.mark.parametrize(("error", "served"), [(0.01, "all"), (1.0, "sinks")])
+def test_a_bias_spares_the_few_small_outputs_unless_that_leaves_the_sinks_wrong(error, served):
+    """Granite's last layer errs by 1% on a sink with 8-bit weights, and by 100% with 4 bits."""
+    noise = torch.randn(101, 64, generator=torch.Generator().manual_seed(0))
+    sizes = torch.tensor([1000.0] * 98 + [1.0] * 2)[:, None]
+    ideal, errors = sizes * (1 + 0.01 * noise[:100]), error * noise[100] * sizes * (sizes > 1)
+    left = (errors - _best_shift(ideal, errors)).norm(dim=1) / ideal.norm(dim=1)
+    assert left[: 100 if served == "all" else 98].max() < 0.05
 
 
 def test_a_block_that_always_reads_its_cache_and_mask_still_opens(tiny_model, tmp_path):
