@@ -1,6 +1,6 @@
 """The simulation behind the runner's session: it fills the buffers that the graphs would.
 
-docs/format.md describes those buffers, and runner_cpp/src/backend/simulation.h the hook.
+llm/artifact/README.md describes those buffers, and runner_cpp/src/backend/simulation.h the hook.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -69,17 +70,22 @@ def simulated(path: Path, reopen: Callable[[Path, Manifest], Simulation]) -> Ite
         simulate(None)
 
 
-class _Buffers:
-    """Those of one call, by name. They have room for `tokens` tokens, and `rows` are in use."""
+@dataclass(frozen=True)
+class Buffers:
+    """Those of one call."""
 
-    def __init__(self, call: Any) -> None:
-        self.tokens, self.rows = call.tokens, call.rows
-        self.bytes = {
-            own.name.decode(): torch.frombuffer(
-                _Memory.from_address(own.data), dtype=torch.uint8, count=own.bytes
-            )
-            for own in call.buffers[: call.count]
-        }
+    tokens: int  # that they have room for
+    rows: int  # of those tokens that are in use
+    bytes: dict[str, Tensor]  # by name
+
+    @classmethod
+    def of(cls, call: Any) -> "Buffers":
+        def view(own: Any) -> Tensor:
+            memory = _Memory.from_address(own.data)
+            return torch.frombuffer(memory, dtype=torch.uint8, count=own.bytes)
+
+        buffers = call.buffers[: call.count]
+        return cls(call.tokens, call.rows, {own.name.decode(): view(own) for own in buffers})
 
     def integers(self, name: str, bits: int) -> Tensor:
         """The rows in use of a buffer that has one for each token, as `[1, 1, rows, -1]`."""
@@ -111,23 +117,23 @@ class Backend:
         try:
             failure = blamed("the simulation failed", "report it with this output")
             with failure, torch.inference_mode():
-                (self.step, self.opening, self.head)[call.kind](_Buffers(call))
+                (self.step, self.opening, self.head)[call.kind](Buffers.of(call))
             call.error = None
         except UserError as error:
             call.error = self._thread.error = str(error).encode()  # it must outlive the call
         except BaseException:  # such as Ctrl-C: the runner's own message says so
             pass
 
-    def step(self, buffers: _Buffers) -> None:
+    def step(self, buffers: Buffers) -> None:
         x = self._run_blocks(self.model.blocks, buffers, *self._mask(buffers))
         buffers.write("output", self.model.encodings.head["x"], x)
 
-    def opening(self, buffers: _Buffers) -> None:
+    def opening(self, buffers: Buffers) -> None:
         assert self.model.opening_output
         x = self._run_blocks(self.model.opening, buffers, torch.zeros(1, 1, 1, 1), past=0)
         buffers.write("output", self.model.opening_output, x)
 
-    def head(self, buffers: _Buffers) -> None:
+    def head(self, buffers: Buffers) -> None:
         model, encodings = self.model, self.model.encodings.head
         x = buffers.read("hidden", encodings["x"])
         buffers.write("logits", encodings[HEAD], *model.head(x))
@@ -135,7 +141,7 @@ class Backend:
             buffers.write("query", encodings[model.rescored.output], model.queries(x))
 
     def _run_blocks(
-        self, blocks: Sequence[Part], buffers: _Buffers, mask: Tensor, past: int
+        self, blocks: Sequence[Part], buffers: Buffers, mask: Tensor, past: int
     ) -> Tensor:
         positions = {"mask": mask} | {
             name: buffers.read(buffer, SIGNED_UNIT)
@@ -158,7 +164,7 @@ class Backend:
         x = self.model.embed(buffers.bytes["ids"].view(torch.int32)[: buffers.rows])[None, None]
         return run_layers((functools.partial(run, i) for i in range(len(blocks))), [x])[0]
 
-    def _mask(self, buffers: _Buffers) -> tuple[Tensor, int]:
+    def _mask(self, buffers: Buffers) -> tuple[Tensor, int]:
         """The mask to add, cut after the last slot that a row sees; and how many slots stay."""
         hidden = buffers.integers("mask", 16)[0, 0].int() != self._visible
         slots = hidden.shape[1] - buffers.tokens

@@ -17,6 +17,8 @@ from llm.simulation.parts import Parts, load
 from llm.spec.layers import layer_kinds
 from llm.spec.scheme import HEAD
 
+ROWS = "exact"  # the name under which a head's own 8-bit rows are cached
+
 
 @dataclass(frozen=True)
 class Quantized:

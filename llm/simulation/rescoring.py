@@ -10,10 +10,8 @@ from llm.quant.ranges import Encodings
 from llm.quant.rescoring import Rescorer, candidate_count
 from llm.quant.rounding import restore, within
 from llm.simulation.parts import load
-from llm.simulation.quantized import Quantized
+from llm.simulation.quantized import ROWS, Quantized
 from llm.spec.scheme import HEAD
-
-ROWS = "exact"  # the name under which a head's own 8-bit rows are cached
 
 
 class RescoredHead:

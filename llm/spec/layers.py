@@ -90,12 +90,12 @@ class LayerKind:
         return shapes | {f"{name}.weight": (width,) for name, width in self.norms}
 
 
-@functools.cache
 def layer_kinds(config: ModelConfig) -> tuple[LayerKind, ...]:
     """One for each of the model's layers."""
     return tuple(_attention(config.of_layer(layer)) for layer in range(config.layers))
 
 
+@functools.cache
 def _attention(c: ModelConfig) -> LayerKind:
     """Attention and then a gated MLP: `llm.model.block.Block`."""
     queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim

@@ -11,7 +11,7 @@ from llm.quant.gptq import Hessians
 from llm.quant.rounding import prefixed, round_matrix
 from llm.simulation.model import Model
 from llm.simulation.parts import Tensors, save
-from llm.simulation.rescoring import ROWS
+from llm.simulation.quantized import ROWS
 from llm.spec.scheme import HEAD, WEIGHT_FORMATS
 
 _INT8 = WEIGHT_FORMATS["int8"]

@@ -12,6 +12,7 @@ from tiny import (
     CHATML,
     END_OF_TEXT,
     END_OF_TURN,
+    FAMILIES,
     START_OF_TURN,
     TOKENS,
     YARN,
@@ -20,7 +21,7 @@ from tiny import (
 )
 from transformers import AutoModelForCausalLM
 
-from llm.checkpoint import open_checkpoint
+from llm.checkpoint import families, open_checkpoint
 from llm.errors import UserError
 from llm.export import export
 from llm.quality.measure.reference import Reference
@@ -125,3 +126,31 @@ def test_a_fine_tunes_own_special_tokens_are_read_and_written(tmp_path, tiny_pte
     text = {"chat": record.chat, "vocab_size": record.vocab_size}
     pte = rewritten(tiny_pte(), tmp_path / "x.pte", {"tokenizer": tables}, text=text)
     assert turns(pte, "--prompt", own, "--max-tokens", 1)[0]["prompt_ids"] == read
+
+
+PHI3 = """
+from llm.checkpoint.families.family import Family
+
+class Phi3(Family):
+    model_type, title = "phi3", "Phi-3"
+    fused = {
+        "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj"),
+    }
+"""
+
+
+def test_a_new_family_is_one_file(tmp_path, monkeypatch, request):
+    monkeypatch.setitem(FAMILIES, "phi3", {"pad_token_id": None})
+    folder = tiny_checkpoint(tmp_path / "model", "phi3")
+    with pytest.raises(UserError, match="fused projections"):
+        open_checkpoint(str(folder))
+
+    (tmp_path / "phi3.py").write_text(PHI3)
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    families.families.cache_clear()
+    request.addfinalizer(families.families.cache_clear)
+    simulation = simulation_of(folder, scheme="16a8w", calibration_tokens=512)
+    expected = float_logits(folder, START_OF_TURN)
+    assert sqnr(expected, simulated_logits(Reference(simulation.quantized.model))) > 80
+    assert sqnr(expected, simulated_logits(simulation)) > 25

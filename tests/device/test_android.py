@@ -23,6 +23,8 @@ from llm.device.build.qnn_files import qnn_files
 from llm.device.platforms import ANDROID
 from llm.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 TARGET = golden_manifest(target={"htp": 73}).target
 QNN = {f"libQnn{name}.so" for name in ("Htp", "System", "HtpV73Stub", "HtpV73Skel")}
 AAR = "qnn-runtime-2.50.0.aar"

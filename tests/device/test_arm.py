@@ -13,6 +13,8 @@ from variant_support import cpu_op_pte
 
 from llm.base.elf import read_elf
 
+pytestmark = pytest.mark.slow
+
 GREEDY = ["--raw", "--prompt", "hello", "--temperature", "0", "--max-tokens", "2", "--json"]
 # Prompt chunks this long overflow the small VTCM of QCM6490, so the graphs spill.
 SPILLING = {"soc": "QCM6490", "shards": 2, "context": 2048, "prefill": 512}

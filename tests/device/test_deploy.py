@@ -16,6 +16,8 @@ from llm.device import open_runner
 from llm.errors import UserError
 from llm.runtime import native
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "-x 'a' \"b\" $(touch ran) `id` $HOME \\n * ; é😀\r\n\t%s {0} !"
 GREEDY = ["--raw", "--temperature", "0", "--max-tokens", "2", "--json"]
 

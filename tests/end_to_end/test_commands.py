@@ -18,6 +18,8 @@ from llm.artifact.costs import describe, step_costs
 from llm.artifact.manifest import read_manifest
 from llm.planning.recipe import shipped
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "command", ["export", "eval", "info", "run", "bench", "tune", "deploy", "serve"]

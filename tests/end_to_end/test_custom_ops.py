@@ -22,6 +22,8 @@ from llm.model.variants import BLOCKS
 from llm.qnn.lowering.builder import RULES
 from llm.spec.config import ModelConfig
 
+pytestmark = pytest.mark.slow
+
 SOUND_DB = 40
 
 

@@ -12,6 +12,8 @@ from llm.errors import UserError
 from llm.qnn import sdk
 from llm.runtime import native
 
+pytestmark = pytest.mark.slow
+
 
 def verdicts(text):
     return re.findall(r"^(\w+) +(\w+)", text, re.MULTILINE)

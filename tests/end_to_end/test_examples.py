@@ -13,6 +13,8 @@ from tiny import tiny_text
 from llm.artifact.fallbacks import cpu_ops
 from llm.artifact.manifest import read_manifest
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 
 

@@ -19,6 +19,8 @@ from llm.quant.encoding import UNIT
 from llm.spec.socs import find_soc
 from llm.stages.compile import compile_all
 
+pytestmark = pytest.mark.slow
+
 # The least SQNR against float. Random weights of this size quantize far worse than trained ones.
 CASES = [
     ("llama", "16a8w", {}, 28),

@@ -13,6 +13,7 @@ from llm.model.block import load_block
 from llm.model.graphs import Graphs
 from llm.model.positions import rope_rows
 from llm.model.walk import Walk, empty_cache
+from llm.spec.layers import layer_kinds
 
 CONTEXT = 64
 # Tokens, rows and arrangement of each step, and how many of its tokens are real.
@@ -48,7 +49,9 @@ CASES = [
 def static_logits(checkpoint, graphs, ids, start):
     """Does as the runner does: fixed shapes, a padded chunk, a cache with stale slots."""
     config, rows, past = checkpoint.config, [], 0
-    caches = [[torch.randn_like(x) for x in empty_cache(config, CONTEXT)] for _ in range(2)]
+    caches = [
+        [torch.randn_like(x) for x in empty_cache(kind, CONTEXT)] for kind in layer_kinds(config)
+    ]
     for tokens, height, arrangement, count in STEPS:
         x = checkpoint.embedding(slice(None))[ids[past : past + count] + [0] * (tokens - count)]
         mask = torch.full((tokens, CONTEXT + tokens), -math.inf).triu(CONTEXT + 1)
@@ -56,7 +59,7 @@ def static_logits(checkpoint, graphs, ids, start):
         inputs = (x, *rope_rows(config, start + past, tokens), mask)
         x, *positions = (t.reshape(1, height, tokens // height, -1) for t in inputs)
         for layer, (keys, values) in enumerate(caches):
-            weights = load_block(checkpoint.layer(layer), config.of_layer(layer))
+            weights = load_block(checkpoint.layer(layer), layer_kinds(config)[layer])
             x, k, v = Walk(
                 graphs.block(layer, arrangement), weights, [x, *positions, keys, values]
             ).run()

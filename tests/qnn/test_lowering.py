@@ -29,6 +29,8 @@ from llm.simulation.parts import Parts
 from llm.spec.socs import find_soc
 from llm.stages.lower import lower_step
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"emulator": True, "context": 128, "prefill": 32, "calibration_tokens": 2048}
 
 
@@ -211,9 +213,9 @@ def test_the_check_runs_ops_on_the_cpu_too(tiny_pte):
     assert check_lowering(reopened(cpu_op_pte(tiny_pte)), find_soc("SA8255"), IDS) > 45
 
 
-def test_the_layers_with_extreme_encodings_are_chosen(tiny_pte):
-    simulation = reopened(tiny_pte())
-    embedding, block, _, head = simulation.encodings
+def test_the_layers_with_extreme_encodings_are_chosen(tiny_model):
+    simulation = simulation_of(tiny_model(num_hidden_layers=5), calibration_tokens=512)
+    embedding, block, *_, head = simulation.encodings
 
     def wider(name, factor):
         return block | {name: replace(block[name], scale=block[name].scale * factor)}

@@ -21,6 +21,8 @@ from llm.quality.measure.reference import Reference
 from llm.quality.measure.text import read_windows, window_length
 from llm.spec.socs import find_soc
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {
     "soc": "SA8255",
     "emulator": True,

@@ -59,8 +59,8 @@ def test_a_transform_changes_weights_and_not_logits(tiny_model, family, override
     x = prepared.embedding_rows(everything)[IDS]
     for layer in range(2):
         weights, cache = quantized.float_weights(layer), quantized.prefix_cache(layer)
-        x, _ = run_block(model.graphs.block(layer), model.config, weights, x, cache)
-        plain = load_block(model.checkpoint.layer(layer), model.config)
+        x, _ = run_block(graph := model.graphs.block(layer), weights, x, cache)
+        plain = load_block(model.checkpoint.layer(layer), graph.kind)
         assert any(not torch.allclose(weights[name], plain[name]) for name in plain)
     x = torch.rms_norm(x, x.shape[1:], prepared.head_gain(), model.config.norm_eps)
     logits = x @ prepared.head_rows(everything).T

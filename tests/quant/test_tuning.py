@@ -22,6 +22,8 @@ from llm.simulation.parts import Parts
 from llm.spec.scheme import WEIGHT_FORMATS
 from llm.stages.choose import layer_costs
 
+pytestmark = pytest.mark.slow
+
 SMOL_360 = replace(SMOL, hidden=960, mlp=2560, heads=15, kv_heads=5)
 SMOL_1700 = replace(SMOL, hidden=2048, mlp=8192, heads=32, kv_heads=32)
 

@@ -12,7 +12,7 @@ from runner_support import command, message_of, refusal, run, streamed, turns
 from transformers import AutoTokenizer
 
 import llm
-from llm.device.remote.invocation import make_invocation
+from llm.device.remote.invocation import check_written, make_invocation
 from llm.errors import UserError
 from llm.runtime.flags import split_flags
 
@@ -137,8 +137,7 @@ def test_the_command_answers_a_file_and_its_flags_fill_in(tmp_path):
     assert "no other prompt" in refusal(PTE, *flags, "--prompt", "x", status=2)
     assert "logprobs" in refusal(PTE, *flags, "--dump-logits", output, status=2)
     assert "would overwrite" in refusal(PTE, *flags, "--output", path, status=2)
-    with pytest.raises(UserError, match="would overwrite"):
-        make_invocation(*split_flags([f"--request={path}", f"--output={path}"]), tmp_path)
+    assert check_written([("--request", path), ("--output", path)], PTE) == 2
     path.write_text("{")
     assert "the request is invalid JSON" in refusal(PTE, *flags, "--tokenize")
 

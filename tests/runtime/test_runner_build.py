@@ -18,6 +18,8 @@ from tiny import START_OF_TURN
 import llm
 from llm.runtime.native import library_path
 
+pytestmark = pytest.mark.slow
+
 TOOLS = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 EXECUTORCH = next(path for path in map(Path, executorch.__path__) if (path / "lib").is_dir())
 

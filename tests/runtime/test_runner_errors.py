@@ -109,5 +109,5 @@ def test_no_output_overwrites_the_model(pte, tmp_path):
     model = rewritten(pte, tmp_path / "x.pte")
     assert "overwrite" in refusal(model, *ASK, "--output", model, status=2)
     done = run(model, *ASK, "--json", "--save", model, status=1)
-    assert "not a saved conversation" in done.stderr and "output_ids" in done.stdout
+    assert "not a saved conversation" in done.stderr and not done.stdout  # before the model ran
     assert read_trailer(model, verify=True)

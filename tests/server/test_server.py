@@ -29,6 +29,8 @@ from llm.server.access import warn_if_open
 from llm.server.backends import local_backend, runner_flags
 from llm.server.options import Options
 
+pytestmark = pytest.mark.slow
+
 # At this temperature all tokens are equally likely, and with this seed none of 200 is the stop id.
 LONG = {"model": "m", "messages": ASK, "temperature": 1e9, "seed": 3, "max_tokens": 200}
 SHORT = LONG | {"max_tokens": 3}

@@ -22,7 +22,7 @@ from llm.quant.encoding import SIGNED_UNIT
 from llm.runtime.native import library_path
 from llm.simulation import backend
 from llm.simulation.resident import Part, Resident
-from llm.stages.reopen import reopen
+from llm.stages.reopen import reopen, simulated
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1}
 
@@ -79,18 +79,19 @@ def test_each_row_of_a_tree_sees_only_its_ancestors(tiny_model, family, scheme, 
     for row, path in enumerate(paths):
         mask[row, [0, *(slots + i for i in path)]] = 1
     positions = [*map(len, paths), 0, 0, 0]
-    rope = [SIGNED_UNIT.to_bytes(t[:, :, positions]) for t in rope_rows(config, 0, 4)]
-    caches, updates = [], []
+    cos, sin = (SIGNED_UNIT.to_bytes(t[:, :, positions]) for t in rope_rows(config, 0, 4))
+    given = {"ids": ids.numpy(), "rows:cos": cos, "rows:sin": sin, "mask": mask.numpy()}
     for layer in range(config.layers):
         prefix = simulation.quantized.prefix_cache(layer)
-        for x, dim, encoding in zip(prefix, (3, 2), model.caches[layer], strict=True):
-            caches.append(encoding.to_bytes(torch.cat([x, *[9 * x] * (slots - 1)], dim)))
-            updates.append(bytes(len(caches[-1]) // slots * tokens))
-    given = [ids.numpy(), *rope, mask.numpy(), *caches, *updates, bytes(2 * tokens * config.hidden)]
-    buffers = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in given]
-    backend.Backend(model, visible=1).step(tokens, len(paths), *buffers)
+        for name, x, dim, encoding in zip("kv", prefix, (3, 2), model.caches[layer], strict=True):
+            cache = encoding.to_bytes(torch.cat([x, *[9 * x] * (slots - 1)], dim))
+            given[f"{name}{layer}"] = cache
+            given[f"{name}{layer}_new"] = bytes(len(cache) // slots * tokens)
+    given["output"] = bytes(2 * tokens * config.hidden)
+    data = {name: torch.frombuffer(bytearray(x), dtype=torch.uint8) for name, x in given.items()}
+    backend.Backend(model, visible=1).step(backend.Buffers(tokens, len(paths), data))
 
-    found = simulation.encodings.head["x"].from_bytes(buffers[-1].numpy()).view(tokens, -1)
+    found = simulation.encodings.head["x"].from_bytes(data["output"].numpy()).view(tokens, -1)
     sequences = simulation.hidden([[START_OF_TURN, *(IDS[i] for i in path)] for path in paths])
     for row, expected in zip(found, sequences, strict=False):
         assert agree(expected[-1].numpy(), row.numpy(), 50)
@@ -131,7 +132,7 @@ def test_bad_arguments_are_refused(session, tiny_pte, tmp_path):
         Session(tiny_pte(), checkpoint=tmp_path)
     with pytest.raises(UserError, match="cannot open"):
         Session(tmp_path / "x.pte", backend="sim")
-    with backend.simulated(tiny_pte()), pytest.raises(UserError, match="not the file that is sim"):
+    with simulated(tiny_pte()), pytest.raises(UserError, match="not the file that is sim"):
         Session(GOLDEN / "format1.pte")
 
 

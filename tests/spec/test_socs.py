@@ -95,6 +95,7 @@ def test_other_names_are_refused_with_help(name, message):
 
 
 @EVERY_SOC
+@pytest.mark.slow
 def test_every_soc_compiles(soc, compile_decode):
     assert compile_decode(soc) > 0
 

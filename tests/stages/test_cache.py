@@ -19,6 +19,8 @@ from llm.errors import UserError
 from llm.export import export
 from llm.stages import quantize
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {
     "soc": "SA8255",
     "emulator": True,

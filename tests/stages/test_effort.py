@@ -22,6 +22,8 @@ from llm.spec.socs import Target, find_soc
 from llm.stages.quantize import quantize
 from llm.stages.write import draw, write
 
+pytestmark = pytest.mark.slow
+
 SOC = find_soc("SA8255")
 SHORT = {"max_position_embeddings": 48}  # so that writing takes few steps
 

@@ -15,6 +15,8 @@ from llm.corpus.calibration import CalibrationText
 from llm.export import export
 from llm.stages.guesses import ENTRY, ngram_key, tabulate
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pte(tiny_pte):

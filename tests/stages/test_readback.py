@@ -19,6 +19,8 @@ from llm.planning.recipe import find_recipe
 from llm.stages import compile as compiling
 from llm.stages import lower
 
+pytestmark = pytest.mark.slow
+
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "vocab_size": 2048}
 DEVICE = {"emulator": False, "scheme": "16a8w"}
 
