@@ -1,14 +1,13 @@
 """All that commands print. Messages and bars go to stderr, so that stdout holds results alone."""
 
 import contextlib
-import os
 import shutil
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TextIO, TypeAlias, TypeVar
 
 from tqdm import tqdm
 
@@ -33,20 +32,16 @@ def warn(message: str) -> None:
 def bar(stage: str, items: Iterable[Any] | None = None, total: int | None = None) -> Bar:
     """A progress bar named `stage`. A log file gets an update every 30 seconds."""
     layout = "{desc} {bar:30} {n_fmt}/{total_fmt} [{elapsed}<{remaining}]"
-    return _ticking(items, desc=f"{stage:<10}", total=total, bar_format=layout, file=sys.stderr)
+    return _ticking(items, desc=f"{stage:<10}", total=total, bar_format=layout)
 
 
 @contextlib.contextmanager
-def busy(what: str) -> Iterator[None]:
+def busy(what: str, terminal: TextIO | None = None) -> Iterator[None]:
     """For work that has no steps to count. A terminal shows its name and time while it lasts."""
     if not sys.stderr.isatty():
         yield
         return
-    # A stream of its own, since `noise.logged` may redirect standard error meanwhile.
-    with (
-        os.fdopen(os.dup(sys.stderr.fileno()), "w") as terminal,
-        _ticking(desc=what, bar_format="{desc} [{elapsed}]", file=terminal, leave=False),
-    ):
+    with _ticking(desc=what, bar_format="{desc} [{elapsed}]", file=terminal, leave=False):
         yield
 
 

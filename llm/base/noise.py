@@ -38,7 +38,7 @@ def logged() -> Iterator[None]:
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
     """For imports of torch, transformers or ExecuTorch, which take seconds and print warnings."""
-    with console.busy("loading libraries"), logged():
+    with open(os.dup(2), "w") as terminal, console.busy("loading libraries", terminal), logged():
         yield
 
 

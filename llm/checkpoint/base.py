@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import xxhash
 
-from llm.base.console import warn
+from llm.base.console import busy, warn
 from llm.checkpoint.families import family_of
 from llm.checkpoint.families.family import EMBEDDING_WEIGHT, FINAL_NORM_WEIGHT, HEAD_WEIGHT
 from llm.errors import UserError
@@ -87,9 +87,10 @@ class Checkpoint(ABC):
         if self._fingerprint is None:
             weights = self.weights()
             digest = xxhash.xxh3_128(self.config.identity().encode())
-            for name in self.family.model_shapes(self.config):
-                for data in weights[name].content():
-                    digest.update(data)
+            with busy("reading the weights"):
+                for name in self.family.model_shapes(self.config):
+                    for data in weights[name].content():
+                        digest.update(data)
             self._fingerprint = digest.hexdigest()
         return self._fingerprint
 

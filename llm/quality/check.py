@@ -35,7 +35,8 @@ def measure(simulation: Simulation, soc: Soc) -> Accuracy:
         f"lowering   the extreme layers follow the simulation, to {agreement:.1f} dB or more"
     )
     if accuracy["passed"]:
-        accuracy["outlook"] = lines = outlook(simulation, soc, windows, result["kl"])
+        with console.busy("verdict"):
+            accuracy["outlook"] = lines = outlook(simulation, soc, windows, result["kl"])
         console.say("verdict    sound; " + "\n           ".join(lines))
     else:
         errors = tensor_errors(simulation, windows)

@@ -30,10 +30,11 @@ _SEE = "see docs/custom-ops.md"
 
 def inspect_and_fetch(model: Model, emulator: bool, strict: bool) -> None:
     """Runs every check that needs no weights, then downloads them."""
-    sdk.version()
-    _ = model.calibration
-    load_plugins(model.settings.plugins)
-    _inspect_block(model, emulator, strict)
+    with console.busy("inspection"):
+        sdk.version()
+        _ = model.calibration
+        load_plugins(model.settings.plugins)
+        _inspect_block(model, emulator, strict)
     model.checkpoint.fetch()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from llm.artifact.manifest import Accuracy, Manifest
+from llm.base.console import busy
 from llm.planning.job import Job
 from llm.simulation.layerwise import Simulation
 from llm.simulation.model import Model
@@ -24,14 +25,16 @@ Check = Callable[[Simulation, Soc], Accuracy]
 def run_stages(job: Job, check: Check | None, strict: bool) -> Manifest:
     model = Model(job.name, job.checkpoint, job.settings, job.calibration)
     inspect_and_fetch(model, job.target.emulator, strict)
-    text = text_parts(model)  # early, since a tokenizer or a chat template may be refused
+    with busy("checking the tokenizer"):  # early, since it or the chat template may be refused
+        text = text_parts(model)
     model = choose_formats(model, job.target.soc.lpbq)
     quantized = quantize(model)
     simulation = fit_opening(calibrate(quantized))
     simulation = replace(simulation, half_scales=job.target.soc.half_scales)
-    lowered = lower_model(simulation, job, strict)
+    with busy("lower"):
+        lowered = lower_model(simulation, job, strict)
     accuracy = check(simulation, job.target.soc) if check else None
     guesses = guess_table(quantized)
     binaries = compile_binaries(lowered, job)
-    with job.writing():
+    with busy("assemble"), job.writing():
         return assemble(job, simulation, lowered, binaries, text, accuracy, guesses)

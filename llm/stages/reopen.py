@@ -104,7 +104,9 @@ def _checkpoint(manifest: Manifest, given: str | None) -> Checkpoint:
 
 def _weights(model: Model, origin: OriginRecord) -> Quantized:
     cached = CacheDir(origin.weights_key)
-    found = [entry for i in range(len(origin.weights_digests)) if (entry := cached.find(f"{i:03}"))]
+    with console.busy("checking the cache"):
+        parts = range(len(origin.weights_digests))
+        found = [entry for i in parts if (entry := cached.find(f"{i:03}"))]
     if [entry.digest for entry in found] == origin.weights_digests:
         return Quantized(model, Parts.split(found))
     if missing := [file for file in model.calibration_files if not file.exists()]:

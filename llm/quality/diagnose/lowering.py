@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from llm.base.console import busy
 from llm.errors import UserError
 from llm.model.graph import BlockGraph
 from llm.model.positions import causal_mask, rope_rows
@@ -41,12 +42,13 @@ def check_lowering(simulation: Simulation, soc: Soc, ids: Sequence[int]) -> floa
     contexts, steps = model.settings.context, model.settings.step_tokens
     text = [ids[i % len(ids)] for i in range(_PAST + max(steps))]
     trials = []
-    for i, layer in enumerate(extreme_layers(simulation)):
-        (x,) = simulation.hidden([[model.prefix_id, *text]], layers=layer)
-        context = contexts[-1 - i % len(contexts)]
-        trials += [_prepare(simulation, layer, x, tokens, context, soc) for tokens in steps]
-    if simulation.opening:
-        trials.append(_prepare_opening(simulation, ids[0], soc))
+    with busy("trial"):
+        for i, layer in enumerate(extreme_layers(simulation)):
+            (x,) = simulation.hidden([[model.prefix_id, *text]], layers=layer)
+            context = contexts[-1 - i % len(contexts)]
+            trials += [_prepare(simulation, layer, x, tokens, context, soc) for tokens in steps]
+        if simulation.opening:
+            trials.append(_prepare_opening(simulation, ids[0], soc))
     run_trials(model.name, soc, [own.trial for own in trials])
     return min(_judge(own, name) for own in trials for name in own.simulated)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from llm.base.console import busy
 from llm.qnn.emulator import emulate
 from llm.qnn.ir import CpuOp, Segment, Value
 from llm.qnn.options import compile_options
@@ -33,7 +34,8 @@ def run_trials(label: str, soc: Soc, trials: Sequence[Trial]) -> None:
             for segment, buffers in due
             if not segment.on_cpu
         }
-        outputs = emulate(binary.path, inputs, libraries) if inputs else {}
+        with busy("trial on the emulator"):
+            outputs = emulate(binary.path, inputs, libraries) if inputs else {}
         for segment, buffers in due:
             if segment.on_cpu:
                 buffers |= _on_cpu(segment, buffers)
