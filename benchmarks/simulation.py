@@ -53,7 +53,10 @@ def simulated(session: llm.Session, prompt: list[int]) -> list[float]:
 
 
 def main(path: Path) -> None:
-    source = read_manifest(path).model.source
+    manifest = read_manifest(path)
+    if not manifest.recipe.verify:
+        sys.exit(f"{path} has no verify step, and so never guesses: use a device build")
+    source = manifest.model.source
     with (
         llm.Session(path, backend="sim") as guessing,
         llm.Session(path, backend="sim", guess=False) as plain,

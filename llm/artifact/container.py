@@ -1,4 +1,4 @@
-"""The trailer of a .pte: sections, manifest and checksum, as docs/format.md describes them."""
+"""The trailer of a .pte: sections, manifest and checksum, as README.md describes them."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The manifest as typed records, with its one reader and writer. docs/format.md explains each key.
+"""The manifest as typed records, with its one reader and writer. README.md explains each key.
 
 The reader ignores keys that it does not know. A key that is added later needs a default here, and
 that default must say what files without it meant. The same holds for `Settings`, `Methods` and

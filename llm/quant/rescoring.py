@@ -1,4 +1,4 @@
-"""The runner's rescoring, bit for bit. docs/format.md defines it.
+"""The runner's rescoring, bit for bit. llm/artifact/README.md defines it.
 
 A 4-bit head estimates all logits, and the tokens with the largest estimates get theirs from 8-bit
 rows. SVD-Softmax (Shim et al., NeurIPS 2017) does the same with estimates of a low rank.

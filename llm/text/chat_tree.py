@@ -1,4 +1,4 @@
-"""Turns a Jinja template into the tree that the runner runs. docs/templates.md has its nodes.
+"""Turns a Jinja template into the tree of runner_cpp/src/jinja/README.md, which the runner runs.
 
 A construct that the runner lacks becomes a node that names it when it is reached. So a template is
 not refused for a branch that it never takes, such as one for images.

@@ -1,4 +1,4 @@
-"""Packs a Hugging Face fast tokenizer into the tables that docs/text.md describes."""
+"""Packs a Hugging Face fast tokenizer into the tables of runner_cpp/src/tokenizer/README.md."""
 
 import json
 import struct

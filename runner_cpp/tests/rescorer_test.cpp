@@ -23,7 +23,7 @@ std::vector<T> drawn(size_t count, int low, int high, std::mt19937& random) {
   return values;
 }
 
-// Against docs/format.md, with a full sort. The estimates lie between `low` and `high`.
+// Against llm/artifact/README.md, with a full sort. The estimates lie between `low` and `high`.
 void compare(int count, int vocab, size_t candidates, size_t width, int low, int high) {
   std::mt19937 random(count + low);
   const auto rows = drawn<int8_t>(count * width, -128, 127, random);

@@ -32,7 +32,7 @@ def choose_toolchain(platform: Platform, cpu_ops: bool) -> Toolchain:
             raise UserError(
                 "the file has ops on the CPU, for which the runner needs ExecuTorch, and no wheel "
                 "has that for Android",
-                "build it (see docs/runner.md) and set EXECUTORCH_ROOT, or give the ops rules",
+                "build it (runner_cpp/README.md) and set EXECUTORCH_ROOT, or give the ops rules",
             )
         title = f"NDK {'.'.join(map(str, ndk_version(ndk)))}"
         return Toolchain(title, "android.cmake", {"ANDROID_NDK_ROOT": str(ndk)}, executorch)

@@ -1,5 +1,5 @@
 // Turns a 4-bit head's estimates into logits: the likeliest tokens get theirs from 8-bit rows.
-// docs/format.md defines the arithmetic, which llm/quant/rescoring.py follows bit for bit.
+// llm/artifact/README.md defines the arithmetic, which llm/quant/rescoring.py follows bit for bit.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The trailer of a .pte: footer, checksum and manifest text. See docs/format.md.
+// The trailer of a .pte: footer, checksum and manifest text. See llm/artifact/README.md.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// The part of the manifest that drives the runner, checked. docs/format.md explains each field.
+// The part of the manifest that drives the runner, checked. llm/artifact/README.md explains each
+// field.
 #pragma once
 
 #include <cstdint>

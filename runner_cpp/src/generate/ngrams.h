@@ -20,7 +20,7 @@ struct Followers {
   std::array<float, kSize> weights{};
 };
 
-// An entry of both tables. docs/format.md defines it, with its key.
+// An entry of both tables. llm/artifact/README.md defines it, with its key.
 struct Ngram {
   uint32_t key = 0;
   Followers followers;

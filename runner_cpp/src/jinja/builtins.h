@@ -1,4 +1,4 @@
-// What a template can call: Python's methods, and Jinja's filters and tests. docs/templates.md
+// What a template can call: Python's methods, and Jinja's filters and tests. README.md
 // lists them. All of them keep each character's source.
 #pragma once
 

@@ -1,4 +1,4 @@
-// A Jinja template as the tree that export stores. docs/templates.md describes the nodes.
+// A Jinja template as the tree that export stores. README.md describes the nodes.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// A conversation and its cache as a file. docs/runner.md describes the format.
+// A conversation and its cache as a file. llm/artifact/README.md describes the format.
 #pragma once
 
 #include <cstdint>
