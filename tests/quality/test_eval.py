@@ -59,6 +59,17 @@ def test_the_reference_is_the_transformers_model(family, tiny_model, tiny_pte):
         )
 
 
+def test_the_reference_has_no_dropout(tiny_model, tiny_pte, monkeypatch):
+    """Some config classes of transformers switch it on by default."""
+    model, ids = model_of(tiny_model(), tiny_pte()), list(range(40))
+    keys = {"attention_dropout": 0.5}
+    monkeypatch.setattr(type(model.checkpoint.family), "transformers_keys", lambda *_: keys)
+    reference = Reference(model)
+    expected = float_model(tiny_model())(torch.tensor([ids])).logits[0]
+    [hidden] = reference.hidden([ids])
+    torch.testing.assert_close(reference.logits(hidden), expected, atol=1e-4, rtol=0)
+
+
 def test_a_variant_is_its_own_reference(tiny_model, tiny_pte, monkeypatch):
     class Doubled(Block):
         def __init__(self, config):

@@ -61,7 +61,7 @@ class _TransformersLayers:
     def __init__(self, model: Model) -> None:
         config = model.checkpoint.family.to_transformers(model.config)
         with torch.device("meta"):
-            shell = AutoModel.from_config(config, attn_implementation="sdpa")
+            shell = AutoModel.from_config(config, attn_implementation="sdpa").eval()
         self._layers: Any = shell.layers  # without storage: each call brings its weights
         self._rope = type(shell.rotary_emb)(config)
         self._weights = model.checkpoint.stored_layer
