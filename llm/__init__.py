@@ -1,4 +1,4 @@
-"""Llama and Qwen models on Snapdragon NPUs. docs/api.md lists what is public."""
+"""Llama, Qwen and similar models on Snapdragon NPUs. docs/api.md lists what is public."""
 
 import importlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""Quantizes a Llama or Qwen model, compiles it for a Snapdragon NPU, and writes one .pte."""
+"""Quantizes a language model, compiles it for a Snapdragon NPU, and writes one .pte."""
 
 import argparse
 import os

@@ -13,7 +13,6 @@ from typing import Any
 
 from llm.base import console, files
 from llm.base.limits import TOO_DEEP, too_deep
-from llm.checkpoint.families import titles
 from llm.errors import UserError
 from llm.spec.methods import Methods
 from llm.spec.scheme import SCHEMES, WEIGHT_FORMATS
@@ -89,8 +88,8 @@ def find_recipe(model: str) -> Recipe:
     raise UserError(
         f"'{model}' is no recipe, file, folder or Hugging Face id"
         + (f"; did you mean {close[0]}?" if close else ""),
-        f"python -m llm.export --list shows the recipes. Name any other model of the supported "
-        f"families ({titles('and')}) by its folder or Hugging Face id",
+        "python -m llm.export --list shows the recipes. Name any other model of a family in "
+        "docs/models.md by its folder or Hugging Face id",
     )
 
 

@@ -84,7 +84,7 @@ def _from_pool(pte: Path, manifest: Manifest) -> Device:
         raise UserError(
             "no device is attached",
             "plug in a phone with USB debugging on, name a board with --device ssh://user@host, "
-            "or run the file on the emulator with python -m llm.run",
+            "or run the file on this computer with python -m llm.run",
         )
     silent, refusals = [], []
     for serial, state in states.items():

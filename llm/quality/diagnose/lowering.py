@@ -91,7 +91,9 @@ def _prepare(
     inputs = step_inputs(graph.kind, model.settings, tokens, context)
     cos, sin = rope_rows(model.config, past, tokens)
     given = {"x": x[past - 1 :][:tokens], "cos": cos, "sin": sin, "mask": mask}
-    inputs |= {name: own.reshape(inputs[name].shape) for name, own in given.items()}
+    inputs |= {
+        name: own.reshape(inputs[name].shape) for name, own in given.items() if name in inputs
+    }
     for state, own in zip(graph.kind.state, cache, strict=True):
         inputs[state.input].narrow(state.axis, 0, past).copy_(own)
 

@@ -7,7 +7,7 @@ from llm.artifact.manifest import Figures
 from llm.spec.settings import Settings
 
 # At least twice the worst KL that a sound build of a real model has had, since models differ.
-_MAX_KL = {"16a16w": 0.01, "16a8w": 0.03, "8a8w": 0.12, "16a4w": 0.25}
+_MAX_KL = {"16a16w": 0.01, "16a8w": 0.03, "8a8w": 0.12, "16a4w": 0.2}
 _NARROW_CACHE_KL = 0.1  # the least limit with an 8-bit cache, which some models' keys fit badly
 
 # HTP agrees with the simulation to 45 dB or more, unless 8-bit tensors blow up the smallest

@@ -1,4 +1,4 @@
-// What --output and --dump-logits may replace. llm/device/remote/invocation.py has the same rules.
+// What --output and --dump-logits may replace. llm.deploy asks with --dry-run.
 #pragma once
 
 #include "cli/flags.h"
