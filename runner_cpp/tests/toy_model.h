@@ -1,6 +1,6 @@
 // A model made of hashes, for testing the host's work without graphs. Its next token depends on
-// every byte of the cache that the mask shows, and on each position. tests/runtime/test_runner*.py run
-// real graphs.
+// every byte of the cache that the mask shows, and on each position. tests/runtime/test_runner*.py
+// run real graphs.
 #pragma once
 
 #include <map>
