@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from llm.checkpoint import open_checkpoint
-from llm.planning.recipe import find_recipe
+from llm.planning.lookup import find_recipe
 from llm.planning.settings import resolve_settings
 from llm.quality.measure.compare import compare
 from llm.quality.measure.reference import Reference

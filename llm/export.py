@@ -9,7 +9,8 @@ from pathlib import Path
 from llm.artifact.costs import describe, step_costs
 from llm.base import cache, cli, console, noise
 from llm.base.files import cache_folder
-from llm.planning.recipe import EFFORTS, find_recipe, read_recipe, shipped
+from llm.planning.lookup import find_recipe
+from llm.planning.recipe import EFFORTS, read_recipe, shipped
 from llm.spec.scheme import SCHEMES
 
 StrPath = str | os.PathLike[str]

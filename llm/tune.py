@@ -8,7 +8,8 @@ from llm.artifact.costs import millions
 from llm.base import cache, cli, console, files, noise
 from llm.checkpoint import open_checkpoint
 from llm.errors import UserError
-from llm.planning.recipe import Recipe, find_recipe
+from llm.planning.lookup import find_recipe
+from llm.planning.recipe import Recipe
 from llm.planning.settings import resolve_settings
 from llm.planning.tuned_recipe import SCHEME, write_tuned
 from llm.quant.tuning.budget import Budget, CostModel, Formats, expected_kl

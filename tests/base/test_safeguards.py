@@ -16,8 +16,9 @@ import llm.info
 from llm.base import cli, console, files
 from llm.errors import UserError
 from llm.planning.job import plan_job
+from llm.planning.lookup import find_recipe
 from llm.planning.plan import check_disk
-from llm.planning.recipe import Recipe, find_recipe
+from llm.planning.recipe import Recipe
 from llm.spec.socs import Target, find_soc
 from llm.stages import order as stages
 

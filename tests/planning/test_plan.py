@@ -10,8 +10,9 @@ from plan_support import QWEN, QWEN_4B, SMOL, planned
 
 from llm.errors import UserError
 from llm.export import export
+from llm.planning.lookup import find_recipe
 from llm.planning.plan import make_plan
-from llm.planning.recipe import find_recipe, shipped
+from llm.planning.recipe import shipped
 from llm.spec.socs import Target, find_soc
 
 

@@ -15,7 +15,7 @@ from llm.artifact.manifest import read_manifest
 from llm.checkpoint import open_checkpoint
 from llm.errors import UserError
 from llm.export import export
-from llm.planning.recipe import find_recipe
+from llm.planning.lookup import find_recipe
 from llm.quant.tuning.budget import NOISE, Budget, CostModel
 from llm.simulation.layerwise import Simulation
 from llm.simulation.parts import Parts

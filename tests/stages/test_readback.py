@@ -15,7 +15,7 @@ from llm.device.remote.choice import choose_target
 from llm.export import export
 from llm.info import info
 from llm.planning.job import plan_job
-from llm.planning.recipe import find_recipe
+from llm.planning.lookup import find_recipe
 from llm.stages import compile as compiling
 from llm.stages import lower
 

@@ -12,7 +12,7 @@ import llm
 from llm.device.remote.choice import choose_target
 from llm.export import export
 from llm.planning.job import plan_job
-from llm.planning.recipe import find_recipe
+from llm.planning.lookup import find_recipe
 from llm.simulation.model import Model
 from llm.stages.inspection import inspect_and_fetch
 
