@@ -1,103 +1,32 @@
 """Constrained decoding, against `jsonschema`. runner_cpp/tests has the limits and the fuzzing."""
 
 import json
-import random
-import re
 
 import pytest
 from jsonschema import Draft202012Validator
 from schema_support import (
-    AWKWARD,
     CASES,
+    DOCUMENTS,
     HERMES,
-    INTEGER,
-    LLAMA,
     NULL,
     STRING,
+    TOOLS,
     Driver,
+    allows,
     array,
+    bytewise,
     closed,
     ref,
+    sample,
+    spellings,
+    strict_json,
+    train_tokenizer,
 )
-from text_support import mixed_text, split_pattern, wrap
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-DOCUMENTS = [document for _, *documents in CASES for document in documents]
-THINK = ["<think>", "</think>"]
-MARKERS = [*THINK, *HERMES[:2]]
-TOOLS = {"get": closed(a=INTEGER), "get_text": closed("s", s=STRING), "ping": None}
-BYTE_LETTERS = bytes_to_unicode()
-LETTER_BYTES = {letter: byte for byte, letter in BYTE_LETTERS.items()}
-
-
-def spellings(document):
-    yield json.dumps(document, ensure_ascii=False)
-    yield json.dumps(document, separators=(",", ":"))
-    yield "\n" + json.dumps(document, indent=4, sort_keys=True, ensure_ascii=False) + "\n"
-
-
-def train_tokenizer(markers):
-    """Like Qwen's: some tokens end a string and go on, cut a character, or cross a marker."""
-    rng = random.Random(0)
-    corpus = [text for document in DOCUMENTS for text in spellings(document)]
-    corpus += [mixed_text(rng) for _ in range(400)]
-    corpus += ['<tool_call>\n{"name": "get"}}\n</tool_call>a></think>\n\n>{"b>[a">x'] * 30
-    backend = Tokenizer(models.BPE())
-    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([split_pattern(r"\p{N}{1,3}"), byte_level])
-    backend.decoder = decoders.ByteLevel()
-    options = {"initial_alphabet": byte_level.alphabet(), "show_progress": False}
-    backend.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=1200, **options))
-    assert {">[", '>{"', '",'} <= set(backend.get_vocab())
-    backend.add_special_tokens(["<|end|>", "<|python_tag|>", *MARKERS * (markers == "control")])
-    backend.add_tokens(MARKERS * (markers == "added"))
-    return wrap(backend, eos_token="<|end|>")
 
 
 @pytest.fixture(scope="module")
-def drivers(tmp_path_factory):
-    kinds = ["added", "control", "text"]
-    return {kind: Driver(train_tokenizer(kind), tmp_path_factory.mktemp(kind)) for kind in kinds}
-
-
-@pytest.fixture
-def driver(drivers):
-    return drivers["added"]
-
-
-def bytewise(driver, data):
-    return driver.tokenizer.convert_tokens_to_ids([BYTE_LETTERS[byte] for byte in data])
-
-
-def allows(driver, cases):
-    """For each pair of rules and ids, whether the masks let them through, and then the stop id."""
-    answers = driver.ask({**rules, "follow": ids} for rules, ids in cases)
-    return [answer["allowed"] > len(ids) for answer, (_, ids) in zip(answers, cases, strict=True)]
-
-
-def sample(driver, requests):
-    """The bytes of a random model's replies. They must all end."""
-
-    def with_phrases(rules):
-        keys = sorted(set(re.findall(r'"\w+"', json.dumps(rules))))
-        texts = [*keys, *MARKERS, *'""}}]],,{', "<|end|>", "<|python_tag|>"]
-        return {**rules, "phrases": [driver.encode(text, controls=True) for text in texts]}
-
-    replies = driver.ask(map(with_phrases, requests))
-    assert all(isinstance(ids, list) for ids in replies)
-    letters = ("".join(driver.tokenizer.convert_ids_to_tokens(ids)) for ids in replies)
-    return [bytes(LETTER_BYTES[letter] for letter in text) for text in letters]
-
-
-def strict_json(text):
-    def no_duplicates(pairs):
-        assert len(dict(pairs)) == len(pairs)
-        return dict(pairs)
-
-    document = json.loads(text, object_pairs_hook=no_duplicates)
-    json.dumps(document, ensure_ascii=False, allow_nan=False).encode()  # no lone surrogate
-    return document
+def driver(tmp_path_factory):
+    return Driver(train_tokenizer("added"), tmp_path_factory.mktemp("driver"))
 
 
 def test_every_reply_of_a_random_model_fits(driver):
@@ -195,73 +124,3 @@ def test_what_cannot_be_enforced_is_refused_by_name(driver):
     for answer, (_, words) in zip(answers, cases, strict=True):
         assert words in answer
     assert last["allowed"] == 1
-
-
-def call(name, arguments, form=HERMES):
-    text = json.dumps({"name": name, form[2]: arguments})
-    return f"{form[0]}\n{text}\n{form[1]}" if form[0] else text
-
-
-def reply_cases():
-    """Rules, then the replies that they allow, then those that they do not."""
-    get, ping, wrong = call("get", {"a": 1}), call("ping", {}), call("get", {"a": "1"})
-    thought = "<think>\nA <tool_call> {?\n</think>\n\n"
-    hermes = {"tools": TOOLS, "format": HERMES, "thinking": THINK}
-    good = ["", "Hi {", "<t <tool_cal", get, f"So <{get}\n{ping}", thought + get, "<think>"]
-    bad = [wrong, "Hi " + wrong, thought + wrong, call("other", {}), call("ping", {"a": 1})]
-    yield {**hermes, "choice": "auto"}, good, [*bad, get[:-12], get + "Done."]
-    yield {**hermes, "choice": "none"}, ["Hi", thought], [get]
-    yield {**hermes, "choice": "required"}, [get + ping, thought + get], ["", "Hi" + get, "<think>"]
-    yield {**hermes, "choice": "required", "single": True}, [ping], [get + ping]
-    yield {**hermes, "choice": "get"}, [get], [ping, get + get]
-    yield {**hermes, "choice": "auto", "schema": INTEGER}, ["1", thought + get], ["Hi", "1" + get]
-
-    rules = {"thinking": THINK, "schema": "json_object"}
-    yield rules, ["{}", thought + "{}"], ["[]", thought, thought + "Hi", thought * 2 + "{}"]
-    yield {**rules, "starts_in_thinking": True}, ["a<</</think>{}"], ["{}", "a</think>[1]"]
-    yield {"schema": STRING}, ['"a"'], [thought + '"a"', '"<|python_tag|>"', '<|python_tag|>"a"']
-
-    llama = {"tools": TOOLS, "format": LLAMA}
-    get, wrong = call("get", {"a": 1}, LLAMA), call("get", {}, LLAMA)
-    good = ["Hi " + wrong, "[1]", get, "<|python_tag|>" + get]
-    yield {**llama, "choice": "auto"}, good, [wrong, "<|python_tag|> " + wrong, get + get]
-    yield {**llama, "choice": "required"}, [get], ["Hi", '{"parameters": {}, "name": "ping"}']
-    yield {**llama, "choice": "auto", "schema": closed(b=NULL)}, [get, '{"b": null}'], [wrong, "{}"]
-
-
-@pytest.mark.parametrize("markers", ["added", "control", "text"])
-def test_thinking_and_tool_choice(drivers, markers):
-    driver = drivers[markers]
-    for rules, good, bad in reply_cases():
-        texts = good + bad
-        cases = [(rules, driver.encode(text, controls=True)) for text in texts]
-        assert [t for t, ok in zip(texts, allows(driver, cases), strict=True) if ok] == good, rules
-    quoting = driver.encode(call("get_text", {"s": AWKWARD}))
-    assert allows(driver, [({"tools": TOOLS, "format": HERMES, "choice": "auto"}, quoting)])[0]
-
-
-@pytest.mark.parametrize("markers", ["added", "control", "text"])
-def test_every_call_of_a_random_model_fits(drivers, markers):
-    rules = {"tools": TOOLS, "format": HERMES, "thinking": THINK, "starts_in_thinking": True}
-    requests = [{**rules, "choice": choice} for choice in ["required"] * 15 + ["auto"] * 25]
-    names = set()
-    for request, reply in zip(requests, sample(drivers[markers], requests), strict=True):
-        text = reply.replace(b"<|python_tag|>", b"").decode(errors="replace")
-        before, mark, text = text.partition("</think>")[2].partition("<tool_call>")
-        assert request["choice"] == "auto" or (mark and not before.strip())
-        while mark:
-            found, end = json.JSONDecoder().raw_decode(text := text.lstrip())
-            assert list(found) == ["name", "arguments"]
-            Draft202012Validator(TOOLS[found["name"]] or closed()).validate(found["arguments"])
-            names.add(found["name"])
-            between, mark, text = text[end:].partition("<tool_call>")
-            assert between.strip() == "</tool_call>"
-    assert names == set(TOOLS)
-
-
-@pytest.mark.parametrize("markers", ["added", "control"])
-def test_the_fixed_parts_of_a_call_are_guessed(drivers, markers):
-    driver = drivers[markers]
-    ids = driver.encode(call("get", {"a": 1}), controls=True)
-    (answer,) = driver.ask([{"tools": TOOLS, "format": HERMES, "choice": "get", "follow": ids}])
-    assert answer["held"] >= 0.6 * len(ids)

@@ -30,7 +30,7 @@ def workloads():
     tools = {f"tool_{n}": Weather.model_json_schema() for n in range(127)}
     tools["get_weather"] = Weather.model_json_schema()
     call = {"name": "get_weather", "arguments": {"city": "San Francisco", "unit": "celsius"}}
-    text = f"{HERMES[0]}\n{json.dumps(call)}\n{HERMES[1]}"
+    text = f"{HERMES['open']}\n{json.dumps(call)}\n{HERMES['close']}"
     for choice, before in (("auto", "Let me look up the weather there."), ("get_weather", "")):
         rules = {"tools": tools, "format": HERMES, "choice": choice}
         yield f"128 tools, choice {choice}", [(rules, before + text)] * 10

@@ -1,17 +1,26 @@
 """Schemas with documents that fit them, and the C++ driver of constraints."""
 
 import json
+import random
+import re
 import subprocess
 from enum import Enum
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
-from text_support import BUILD
+from text_support import BUILD, mixed_text, split_pattern, wrap
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from llm.text.tokenizer import pack_tokenizer
 
-HERMES = ["<tool_call>", "</tool_call>", "arguments", True]
-LLAMA = ["", "", "parameters", False]
+HERMES = {
+    "open": "<tool_call>",
+    "close": "</tool_call>",
+    "arguments_key": "arguments",
+    "parallel": True,
+}
+LLAMA = {"open": "", "close": "", "arguments_key": "parameters", "parallel": False}
 STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 BOOLEAN, NULL = {"type": "boolean"}, {"type": "null"}
 AWKWARD = 'a "b" \\ / \n\t\x00\x7f é 한 😀 \U0010ffff </tool_call> <|end|>'
@@ -161,3 +170,69 @@ class Driver:
         backend = self.tokenizer.backend_tokenizer
         backend.encode_special_tokens = not controls
         return backend.encode(text, add_special_tokens=False).ids
+
+
+DOCUMENTS = [document for _, *documents in CASES for document in documents]
+THINK = ["<think>", "</think>"]
+MARKERS = [*THINK, HERMES["open"], HERMES["close"]]
+TOOLS = {"get": closed(a=INTEGER), "get_text": closed("s", s=STRING), "ping": None}
+BYTE_LETTERS = bytes_to_unicode()
+LETTER_BYTES = {letter: byte for byte, letter in BYTE_LETTERS.items()}
+
+
+def spellings(document):
+    yield json.dumps(document, ensure_ascii=False)
+    yield json.dumps(document, separators=(",", ":"))
+    yield "\n" + json.dumps(document, indent=4, sort_keys=True, ensure_ascii=False) + "\n"
+
+
+def train_tokenizer(markers):
+    """Like Qwen's: some tokens end a string and go on, cut a character, or cross a marker."""
+    rng = random.Random(0)
+    corpus = [text for document in DOCUMENTS for text in spellings(document)]
+    corpus += [mixed_text(rng) for _ in range(400)]
+    corpus += ['<tool_call>\n{"name": "get"}}\n</tool_call>a></think>\n\n>{"b>[a">x'] * 30
+    backend = Tokenizer(models.BPE())
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split_pattern(r"\p{N}{1,3}"), byte_level])
+    backend.decoder = decoders.ByteLevel()
+    options = {"initial_alphabet": byte_level.alphabet(), "show_progress": False}
+    backend.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=1200, **options))
+    assert {">[", '>{"', '",'} <= set(backend.get_vocab())
+    backend.add_special_tokens(["<|end|>", "<|python_tag|>", *MARKERS * (markers == "control")])
+    backend.add_tokens(MARKERS * (markers == "added"))
+    return wrap(backend, eos_token="<|end|>")
+
+
+def bytewise(driver, data):
+    return driver.tokenizer.convert_tokens_to_ids([BYTE_LETTERS[byte] for byte in data])
+
+
+def allows(driver, cases):
+    """For each pair of rules and ids, whether the masks let them through, and then the stop id."""
+    answers = driver.ask({**rules, "follow": ids} for rules, ids in cases)
+    return [answer["allowed"] > len(ids) for answer, (_, ids) in zip(answers, cases, strict=True)]
+
+
+def sample(driver, requests):
+    """The bytes of a random model's replies. They must all end."""
+
+    def with_phrases(rules):
+        keys = sorted(set(re.findall(r'"\w+"', json.dumps(rules))))
+        texts = [*keys, *MARKERS, *'""}}]],,{', "<|end|>", "<|python_tag|>"]
+        return {**rules, "phrases": [driver.encode(text, controls=True) for text in texts]}
+
+    replies = driver.ask(map(with_phrases, requests))
+    assert all(isinstance(ids, list) for ids in replies)
+    letters = ("".join(driver.tokenizer.convert_ids_to_tokens(ids)) for ids in replies)
+    return [bytes(LETTER_BYTES[letter] for letter in text) for text in letters]
+
+
+def strict_json(text):
+    def no_duplicates(pairs):
+        assert len(dict(pairs)) == len(pairs)
+        return dict(pairs)
+
+    document = json.loads(text, object_pairs_hook=no_duplicates)
+    json.dumps(document, ensure_ascii=False, allow_nan=False).encode()  # no lone surrogate
+    return document

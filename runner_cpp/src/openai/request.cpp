@@ -60,7 +60,6 @@ std::optional<int> read_logprobs(const Fields& fields) {
   return std::nullopt;
 }
 
-// `strict` asks for what always holds here, as it does in a tool.
 void read_response_format(const Json& json, ReplyRules& rules) {
   const Fields format(json, "response_format", {"type", "json_schema"});
   const std::string& type = format.string("type");
@@ -69,6 +68,7 @@ void read_response_format(const Json& json, ReplyRules& rules) {
                        {"name", "description", "schema", "strict"});
     rules.content = ReplyRules::Content::kSchema;
     rules.schema = named["schema"];
+    rules.strict = named.boolean("strict", false);
   } else if (format.find("json_schema") || (type != "text" && type != "json_object")) {
     Fields::refuse(format.place("type"), cat("is '", type.substr(0, 80), "'"),
                    "use json_schema with a schema, and else text or json_object");
@@ -94,7 +94,8 @@ void read_tools(const Fields& fields, ReplyRules& rules) {
       Fields::refuse(function.place("name"), "is empty or taken", "give each tool its own name");
     }
     const Json* parameters = function.find("parameters");
-    rules.tools.push_back({name, parameters ? *parameters : Json()});
+    rules.tools.push_back(
+        {name, parameters ? *parameters : Json(), function.boolean("strict", false)});
   }
 }
 
@@ -185,7 +186,8 @@ ChatRequest ChatRequest::read(const Json& json, const qnn_llama_sampling& defaul
        "chat_template_kwargs", "max_tokens", "max_completion_tokens", "stop", "temperature",
        "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
        "seed", "logprobs", "top_logprobs", "stream", "stream_options", "model",
-       "user", "safety_identifier", "prompt_cache_key", "metadata"},
+       "user", "safety_identifier", "prompt_cache_key", "metadata", "truncation",
+       "continue_final_message", "add_generation_prompt"},
       {{"n", "1"}, {"logit_bias", "{}"}, {"store", "false"}, {"modalities", R"(["text"])"},
        {"service_tier", R"("auto")"}, {"audio"}, {"prediction"}, {"reasoning_effort"},
        {"verbosity"}, {"web_search_options"}, {"prompt_cache_retention"}, {"functions"},
@@ -206,6 +208,8 @@ ChatRequest ChatRequest::read(const Json& json, const qnn_llama_sampling& defaul
       request.thinking = options.boolean("enable_thinking", true);
   }
 
+  request.continues = fields.boolean("continue_final_message", false);
+  if (fields.find("truncation")) request.truncates = fields.string("truncation") == "auto";
   request.max_tokens = fields.whole("max_completion_tokens", fields.whole("max_tokens", -1, 0), 0);
   request.top_logprobs = read_logprobs(fields);
   read_settings(fields, defaults, request);

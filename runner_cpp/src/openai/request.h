@@ -42,7 +42,11 @@ struct ChatRequest : RequestSettings {
 
   Json messages, tools;  // as a chat template takes them; `tools` is null if there are none
   std::optional<bool> thinking;
-  ReplyRules rules;  // without the formats of thinking and tools, which are the model's
+  bool continues = false;  // the reply goes on from the last message, an assistant's
+  std::optional<bool>
+      truncates;             // whether old turns may be dropped; unset leaves it to the session
+  int dropped_messages = 0;  // the session sets this as it writes the prompt
+  ReplyRules rules;          // without the formats of thinking and tools, which are the model's
 };
 
 struct TextRequest : RequestSettings {

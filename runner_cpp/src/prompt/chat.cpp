@@ -138,10 +138,10 @@ struct ChatFormat::Parts {
     if (const Json& calls = chat["tools"]; calls.is_string()) {
       no_tools = calls.string();
     } else {
-      tools = {calls["open"].string(), calls["close"].string(), read_mark(calls["arguments_key"]),
-               calls["parallel"].boolean()};
-      if (tools->open.empty() || tools->close.empty()) return;
-      marks.insert(marks.end(), {tools->open, tools->close});
+      tools = ToolFormat::read(calls);
+      for (const std::string& mark : {tools->open, tools->close}) {
+        if (!mark.empty()) marks.push_back(mark);
+      }
       const Json* forgets = chat.find("forgets_calls");
       forgets_calls = forgets && forgets->boolean();
     }

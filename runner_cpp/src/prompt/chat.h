@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "prompt/tool_format.h"
 #include "tokenizer/tokenizer.h"
 
 namespace qnn_llama {
@@ -20,13 +21,6 @@ struct ChatOptions {
   std::optional<bool> thinking;
   // The date for templates that print one. Unset means ChatFormat::now().
   std::optional<std::tm> date;
-};
-
-// How the model writes a tool call: `open`, a JSON object with "name" and `arguments_key`, and
-// `close`. White space may stand between these. With no `open`, the whole reply is the object.
-struct ToolFormat {
-  std::string open, close, arguments_key;
-  bool parallel;  // whether one reply may hold several calls
 };
 
 // The marks around the model's reasoning.

@@ -46,6 +46,8 @@ class Constraint::Reply {
     }
   }
 
+  const std::vector<std::string>& unenforced() const { return matcher_.unenforced(); }
+
   const TokenMask* allowed() {
     const bool may_end = matcher_.may_end(state_);
     if (!state_.is_free()) {
@@ -183,6 +185,7 @@ void Constraint::start(const ReplyRules& rules) {
   reply_->start(rules);
 }
 
+const std::vector<std::string>& Constraint::unenforced() const { return reply_->unenforced(); }
 const TokenMask* Constraint::allowed() { return reply_->allowed(); }
 void Constraint::accept(int32_t id) { reply_->accept(id); }
 size_t Constraint::forced(int32_t* out, size_t limit) { return reply_->forced(out, limit); }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "base/token_mask.h"
@@ -23,6 +24,9 @@ class Constraint {
   // Begins a reply. Throws Error(Code::kInvalidArgument) for a schema that has a keyword which
   // cannot be enforced, is too large or fits nothing, and for a tool choice that names no tool.
   void start(const ReplyRules& rules);
+
+  // The keywords of the reply's schemas that are not enforced, a line for each.
+  const std::vector<std::string>& unenforced() const;
 
   // The tokens that may come next, until the next call; null if all may.
   const TokenMask* allowed();

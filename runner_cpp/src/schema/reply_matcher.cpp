@@ -43,11 +43,11 @@ std::vector<const ReplyRules::Tool*> callable_tools(const ReplyRules& rules) {
 }
 
 Shape call_shape(Schema& schema, const ReplyRules::Tool& tool, const std::string& arguments_key) {
-  const Json object = Json::object({{"type", "object"}}),
-             empty = Json::object({{"additionalProperties", false}});
+  const Json empty = Json::object({{"additionalProperties", false}});
   const Node name = schema.add({{Shape::kConstant, to_word(tool.name)}});
-  const Node arguments = schema.add(tool.parameters.is_null() ? empty : tool.parameters, object,
-                                    cat("the schema of the tool '", tool.name, "'"));
+  const Node arguments =
+      schema.add(tool.parameters.is_null() ? empty : tool.parameters,
+                 cat("the schema of the tool '", tool.name, "'"), {tool.strict, true});
   if (schema.depth(arguments) == kMaxDepth) {  // the call adds a level
     throw Error(Code::kInvalidArgument,
                 cat("the required arguments of the tool '", tool.name, "' nest too deep"),
@@ -98,15 +98,16 @@ void ReplyMatcher::compile(const ReplyRules& rules, bool calls, bool content) {
   const Json& schema = rules.content == Content::kSchema ? rules.schema : any_object;
   const std::string& arguments_key = rules.tool_format.arguments_key;
   std::string source = cat(call_open().empty(), Json(arguments_key).text());
-  if (content) source += Json(rules.schema_owner).text() + schema.text();
-  for (const auto* tool : tools) source += "," + Json(tool->name).text() + tool->parameters.text();
+  if (content) source += Json(rules.schema_owner).text() + cat(rules.strict) + schema.text();
+  for (const auto* tool : tools)
+    source += "," + Json(tool->name).text() + cat(tool->strict) + tool->parameters.text();
   if (source == source_) return;
 
   source_.clear();  // a refused schema leaves nothing to reuse
   schema_ = {};
   std::vector<Shape> call_shapes, last_shapes;
   for (const auto* tool : tools) call_shapes.push_back(call_shape(schema_, *tool, arguments_key));
-  if (content) last_shapes = schema_.shapes(schema_.add(schema, true, "the schema"));
+  if (content) last_shapes = schema_.shapes(schema_.add(schema, "the schema", {rules.strict}));
   if (call_open().empty())
     last_shapes.insert(last_shapes.end(), call_shapes.begin(), call_shapes.end());
   call_ = calls ? schema_.add(std::move(call_shapes)) : kNothing;

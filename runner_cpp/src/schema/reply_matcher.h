@@ -62,6 +62,7 @@ class ReplyMatcher {
   // The bytes with which a free part of the reply can end.
   std::string triggers() const;
   bool is_in_marker(std::string_view text) const;
+  const std::vector<std::string>& unenforced() const { return schema_.unenforced(); }
 
  private:
   void compile(const ReplyRules& rules, bool calls, bool content);

@@ -19,6 +19,7 @@ struct ReplyRules {
   struct Tool {
     std::string name;
     Json parameters;  // a schema; null for a tool that takes none
+    bool strict = false;
   };
 
   // If set, the reply may open with thinking. Leave it unset where thinking is switched off.
@@ -27,6 +28,8 @@ struct ReplyRules {
 
   Content content = Content::kFree;
   Json schema;  // for kSchema
+  // Here and in a tool: a keyword that cannot be enforced is refused, and not just listed.
+  bool strict = false;
   // A compiled schema is reused only for the same owner, since the timing would give it away.
   std::string schema_owner;
 

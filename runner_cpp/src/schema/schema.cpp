@@ -28,12 +28,13 @@ const Shape::Property* Shape::find(std::u32string_view name) const {
   return found != properties.end() && found->name == name ? &*found : nullptr;
 }
 
-Node Schema::add(const Json& schema, const Json& also, const std::string& name) try {
+Node Schema::add(const Json& schema, const std::string& name, Reading reading) try {
   if (const size_t bytes = schema.text().size(); bytes > kMaxBytes) {
     throw Error(Code::kInvalidArgument,
                 cat("it has ", bytes, " bytes, and the limit is ", kMaxBytes), "shorten it");
   }
   const Node root = size();
+  const Json also = reading.is_arguments ? Json::object({{"type", "object"}}) : Json(true);
   compile(schema, also, nodes_, work_);
   measure(root);
   if (depth(root) > kMaxDepth) {

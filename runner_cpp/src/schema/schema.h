@@ -52,15 +52,24 @@ struct Shape {
   int depth = kMaxDepth + 1;  // of its shallowest value; above kMaxDepth if it has none
 };
 
+// How a schema is to be read.
+struct Reading {
+  bool strict = false;        // a keyword that cannot be enforced is refused, and not just listed
+  bool is_arguments = false;  // of a tool: an object, with only the keys that the schema declares
+};
+
 class Schema {
  public:
   static constexpr size_t kMaxBytes = 256 << 10;  // of one schema, without white space
 
-  // Adds the values that fit both `schema` and `also`. Throws Error(Code::kInvalidArgument) if
+  // Adds the values that fit `schema`. Throws Error(Code::kInvalidArgument) if
   // there are none, or if the schema cannot be enforced; the message calls it `name`.
-  Node add(const Json& schema, const Json& also, const std::string& name);
+  Node add(const Json& schema, const std::string& name, Reading reading);
   // Adds a set whose shapes use the nodes so far.
   Node add(std::vector<Shape> shapes);
+
+  // A line for each keyword so far that is not enforced, with its schema's name and its place.
+  const std::vector<std::string>& unenforced() const { return unenforced_; }
 
   size_t size() const { return nodes_.size(); }
   const std::vector<Shape>& shapes(Node node) const { return nodes_[node]; }
@@ -72,6 +81,7 @@ class Schema {
 
   std::vector<std::vector<Shape>> nodes_{1};
   std::vector<int> depths_{kMaxDepth + 1};
+  std::vector<std::string> unenforced_;
   size_t work_ = 0;  // of all compiling so far
 };
 

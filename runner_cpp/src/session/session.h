@@ -51,12 +51,14 @@ class Session {
   bool continues_text() const;
   std::vector<int32_t> encode_chat(const Json& messages, const Json& tools,
                                    ChatOptions options) const;
-  CachedRequest write_request_prompt(const ChatRequest& request);
+  CachedRequest write_request_prompt(ChatRequest& request);
   std::vector<int32_t> chat_prompt(size_t first_turn, std::optional<std::string_view> text) const;
   size_t fit_chat(std::optional<std::string_view> text, int max_tokens);
   qnn_llama_reply run_turn(qnn_llama_request request, const std::atomic<bool>& cancelled);
   qnn_llama_reply answer(const qnn_llama_request& request, bool continuation,
                          const std::atomic<bool>& cancelled, const Extras& extras = {});
+  std::string complete_chat(const Json& json, const ChunkCallback& on_chunk,
+                            const std::atomic<bool>& cancelled);
   std::string complete_text(const Json& json, const ChunkCallback& on_chunk,
                             const std::atomic<bool>& cancelled);
   size_t reuse_scores(int top_logprobs);

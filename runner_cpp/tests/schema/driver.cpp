@@ -32,9 +32,7 @@ ReplyRules read_rules(const Json& json) {
   }
   if (const Json* tools = json.find("tools")) {
     for (const Json& tool : tools->members()) rules.tools.push_back({tool.key(), tool});
-    const std::vector<Json>& format = json["format"].array();
-    rules.tool_format = {format[0].string(), format[1].string(), format[2].string(),
-                         format[3].boolean()};
+    rules.tool_format = ToolFormat::read(json["format"]);
     using Choice = ReplyRules::ToolChoice;
     const std::string& choice = rules.tool_name = json["choice"].string();
     rules.tool_choice = choice == "none"       ? Choice::kNone
