@@ -11,7 +11,7 @@ using namespace qnn_llama::toy;
 namespace {
 
 ChatRequest parse(const std::string& text, const qnn_llama_sampling& defaults) {
-  return ChatRequest::read(parse_request(text), defaults);
+  return ChatRequest::read(parse_request(text), {defaults, 300});
 }
 
 // The reply of a model that wants to write `text`, as far as the request's masks let it.
@@ -63,21 +63,89 @@ TEST(messages_become_what_a_template_takes) {
   CHECK(request.max_tokens == 2);
 }
 
+TEST(other_servers_spellings_are_honoured) {
+  const auto read = [](const char* keys) { return parse(asking("", keys), {1, 5, 1, 0, 1, 77}); };
+  for (const char* keys : {R"("max_tokens":-1)", R"("n_predict":-2,"max_tokens":3)",
+                           R"("options":{"num_predict":-1},"max_tokens":3)"}) {
+    CHECK(read(keys).max_tokens == -1);
+  }
+  CHECK(read(R"("max_new_tokens":7)").max_tokens == 7);
+  CHECK(read(R"("repeat_penalty":1.5)").sampling.repetition_penalty == 1.5f);
+  const ChatRequest request = read(
+      R"("top_k":-1,"seed":-1,"temperature":2,"options":{"temperature":0.25,"stop":["a",""]})");
+  CHECK(request.sampling.top_k == 0 && request.sampling.seed == 77);
+  CHECK(request.sampling.temperature == 0.25f && request.stops == std::vector<std::string>{"a"});
+  CHECK(request.ignored_keys.places().empty());
+  for (const char* keys :
+       {R"("format":{"type":"null"})", R"("guided_json":"{\"type\":\"null\"}")",
+        R"("structured_outputs":{"json":{"type":"null"}})",
+        R"("response_format":{"type":"json_object","schema":{"type":"null"}})"}) {
+    CHECK(read(keys).rules.schema.text() == R"({"type":"null"})");
+  }
+  CHECK(read(R"("format":"json")").rules.content == ReplyRules::Content::kJsonObject);
+  const ChatRequest some = read(
+      R"("tools":[{"function":{"name":"f","strict":null}},{"function":{"name":"g"}}],"tool_choice":)"
+      R"({"type":"allowed_tools","allowed_tools":{"mode":"required","tools":[{"name":"g"}]}})");
+  CHECK(some.tools.text() == R"([{"function":{"name":"f"}},{"function":{"name":"g"}}])");
+  CHECK(some.rules.tools.size() == 1 && some.rules.tools[0].name == "g");
+  CHECK(some.rules.tool_choice == ReplyRules::ToolChoice::kRequired);
+}
+
+TEST(each_spelling_of_thinking_gives_a_switch_and_a_budget) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("reasoning_effort":"none")", "off"},
+      {R"("enable_thinking":false,"reasoning_effort":"high")", "off"},
+      {R"("think":false)", "off"},
+      {R"("reasoning":{"enabled":false})", "off"},
+      {R"("thinking":{"type":"disabled"})", "off"},
+      {R"("reasoning_budget":0)", "off"},
+      {R"("chat_template_kwargs":{"enable_thinking":false})", "off"},
+      {R"("reasoning_effort":"low")", "on 256"},
+      {R"("reasoning":{"effort":"high","summary":"auto"})", "on -1"},
+      {R"("reasoning_effort":"low","reasoning_budget":9)", "on 9"},
+      {R"("thinking":{"type":"enabled","budget_tokens":9})", "on 9"},
+      {R"("reasoning":{"max_tokens":9})", "on 9"},
+      {R"("enable_thinking":true,"reasoning_effort":"none")", "on -1"},
+      {R"("reasoning_budget":-1)", "unset"},
+      {R"("reasoning":{"effort":null})", "unset"},
+  };
+  for (const auto& [keys, expected] : cases) {
+    const ChatRequest request = parse(asking("", keys), {});
+    CHECK((!request.thinking   ? "unset"
+           : *request.thinking ? cat("on ", request.thinking_budget)
+                               : "off") == expected);
+  }
+}
+
+TEST(unknown_keys_are_listed_once_and_nulls_not_at_all) {
+  const ChatRequest request = parse(R"({"cache_prompt":true,"other":null,"options":{"num_ctx":9},
+      "messages":[{"role":"user","content":"","sender":1},{"role":"user","content":"","sender":2}]})",
+                                    {});
+  CHECK(request.ignored_keys.places() ==
+        std::vector<std::string>{"cache_prompt", "messages[].sender", "options.num_ctx"});
+}
+
 TEST(what_cannot_be_honoured_is_refused_by_name) {
   const auto in_message = [](const char* keys) { return cat(R"("messages":[{)", keys, "}]"); };
   const std::string tool = R"({"type":"function","function":{"name":"f"}})";
   const std::pair<std::string, const char*> cases[] = {
-      {R"("n":2)", "'n' is not supported"},
-      {R"("logit_bias":{"1":2})", "'logit_bias' is not supported"},
-      {R"("temprature":null)", "'temprature' is an unknown key"},
+      {R"("n":0)", "'n' is 0"},
+      {R"("logit_bias":{"300":2})", "'logit_bias' names '300', which is no token id"},
+      {R"("logit_bias":{"1":101})", "'logit_bias.1' is not a number from"},
+      {R"("logit_bias":[1])", "'logit_bias' is not an object"},
+      {R"("audio":{})", "'audio' is not supported"},
+      {R"("guided_regex":"a")", "'guided_regex' is not supported"},
+      {R"("reasoning":{"effort":"some"})", "'reasoning.effort' is 'some'"},
+      {R"("options":{"top_p":2})", "'options.top_p' is 2"},
+      {R"("truncation":"yes")", "'truncation' is 'yes'"},
+      {R"("add_generation_prompt":false)", "'add_generation_prompt' is false"},
       {R"("temperature":"1")", "'temperature' is not a number"},
       {R"("top_p":2)", "'top_p' is 2"},
       {R"("max_tokens":1.5)", "'max_tokens' is not a whole"},
       {R"("presence_penalty":3)", "'presence_penalty' is 3"},
       {R"("seed":1e3)", "'seed'"},
-      {R"("stop":[""])", "'stop'"},
+      {R"("stop":[1])", "'stop'"},
       {R"("top_logprobs":2)", "needs logprobs"},
-      {R"("chat_template_kwargs":{"x":1})", "'chat_template_kwargs.x'"},
       {R"("response_format":{"type":"xml"})", "'response_format.type' is 'xml'"},
       {R"("response_format":{"type":"json_schema","json_schema":{}})", "schema.schema' is missing"},
       {R"("tool_choice":"required")", "'tool_choice' requires a call"},

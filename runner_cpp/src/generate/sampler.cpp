@@ -42,7 +42,7 @@ void Sampler::configure(const qnn_llama_sampling& s, Penalties penalties, size_t
   require(std::abs(penalties.frequency) <= 2, "the frequency penalty", penalties.frequency,
           "from -2 to 2; 0 is off");
   settings_ = s;
-  penalties_ = penalties;
+  penalties_ = std::move(penalties);
   prompt_size_ = prompt_size;
   if (s.temperature == 0) return;
   nats_ = double(format_.scale) / s.temperature;
@@ -54,6 +54,7 @@ int32_t Sampler::sample(uint16_t* logits, const std::vector<int32_t>& history,
   if (settings_.repetition_penalty != 1 || penalties_.presence != 0 || penalties_.frequency != 0) {
     penalize(logits, history);
   }
+  add_biases(logits, mask);
   if (mask) mask->apply(logits, vocab_size_);
   block_maxima(logits, vocab_size_, maxima_.data());
   const auto top = std::max_element(maxima_.begin(), maxima_.end());
@@ -105,6 +106,29 @@ void Sampler::penalize(uint16_t* logits, const std::vector<int32_t>& history) {
     if (in_reply) value -= (penalties_.presence + in_reply * penalties_.frequency) / format_.scale;
     logits[id] = static_cast<uint16_t>(std::clamp(value, 0.0, 65535.0) + 0.5);
   }
+}
+
+// A bias may lift a token past the top of the logits' range. Then the whole row moves down, which
+// changes no probability.
+void Sampler::add_biases(uint16_t* logits, const TokenMask* mask) const {
+  const auto steps = [this](const TokenBias& bias) {
+    return std::round(bias.nats / format_.scale);
+  };
+  double excess = 0;
+  for (const TokenBias& bias : penalties_.biases) {
+    if (mask && !mask->allows(bias.id)) continue;
+    excess = std::max(excess, logits[bias.id] + steps(bias) - 65535);
+  }
+  const auto move = [&](size_t id, double by) {
+    logits[id] = static_cast<uint16_t>(std::clamp(logits[id] + by - excess, 0.0, 65535.0));
+  };
+  size_t next = 0;  // the first id that has not been moved
+  for (const TokenBias& bias : penalties_.biases) {
+    for (; excess > 0 && next < size_t(bias.id); ++next) move(next, 0);
+    move(bias.id, steps(bias));
+    next = bias.id + 1;
+  }
+  for (; excess > 0 && next < vocab_size_; ++next) move(next, 0);
 }
 
 // k blocks hold a value at or above the k-th largest of the maxima, so the top k are all there.

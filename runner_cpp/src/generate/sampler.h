@@ -12,13 +12,20 @@
 
 namespace qnn_llama {
 
+struct TokenBias {
+  int32_t id;  // within the vocabulary
+  double nats;
+};
+
 // OpenAI's, in nats: a token loses `presence` if the reply has it, and `frequency` for each time.
+// Then it gains its bias.
 struct Penalties {
   double presence = 0, frequency = 0;
+  std::vector<TokenBias> biases = {};  // by rising id, with no id twice
 };
 
 // Applies the penalties, temperature, top-k, top-p and min-p in the order of `transformers`.
-// Of equal logits the lower id ranks first. Allocates only when constructed.
+// Of equal logits the lower id ranks first. Allocates nothing for a token.
 class Sampler {
  public:
   // Ids from `vocab_size` up are padding, and never drawn.
@@ -47,6 +54,7 @@ class Sampler {
   };
 
   void penalize(uint16_t* logits, const std::vector<int32_t>& history);
+  void add_biases(uint16_t* logits, const TokenMask* mask) const;
   int top_k_floor();
   double weigh(const Row& row) const;
   int reach(double weight) const;

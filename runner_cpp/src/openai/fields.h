@@ -6,38 +6,40 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
 #include "base/json.h"
 
 namespace qnn_llama {
 
-// A key that is null counts as absent.
+// The places of a request's keys that had no effect, such as "messages[].sender". Each is listed
+// once, and the list is short.
+class IgnoredKeys {
+ public:
+  void add(std::string_view place);
+  const std::vector<std::string>& places() const { return places_; }
+
+ private:
+  std::vector<std::string> places_;
+};
+
+// A key that is null counts as absent. One that is neither known nor unsupported is ignored.
 class Fields {
  public:
-  // A key that is accepted only with the one value that asks for nothing, given as JSON.
+  using Keys = std::vector<std::string_view>;
+  // A key that would change the answer. It is accepted only with the one value that asks for
+  // nothing, given as JSON.
   struct Unsupported {
     std::string_view key, harmless = "null";
   };
 
   // `path` is the object's place, such as "messages[2]", and empty for the request itself.
-  Fields(const Json& json, std::string path, std::initializer_list<std::string_view> known,
+  Fields(IgnoredKeys& ignored, const Json& json, std::string path, const Keys& known,
+         std::initializer_list<Unsupported> unsupported = {});
+  Fields(const Fields& parent, const Json& json, std::string path, const Keys& known,
          std::initializer_list<Unsupported> unsupported = {})
-      : json_(json), path_(std::move(path)) {
-    if (!json.is_object()) refuse(path_, "is not a JSON object");
-    for (const Json& value : json.members()) {
-      if (std::find(known.begin(), known.end(), value.key()) != known.end()) continue;
-      const auto rule = std::find_if(unsupported.begin(), unsupported.end(),
-                                     [&](const Unsupported& u) { return u.key == value.key(); });
-      if (rule == unsupported.end()) {
-        refuse(place(value.key().substr(0, 80)), "is an unknown key", "check its spelling");
-      }
-      if (!value.is_null() && value.text() != rule->harmless) {
-        refuse(place(value.key()), "is not supported",
-               cat("leave it out, or set it to ", rule->harmless));
-      }
-    }
-  }
+      : Fields(parent.ignored_, json, std::move(path), known, unsupported) {}
 
   [[noreturn]] static void refuse(const std::string& place, const std::string& why,
                                   const std::string& fix = "see docs/chat.md for the format") {
@@ -52,7 +54,20 @@ class Fields {
     return cat(place(key), "[", index, "]");
   }
 
+  const Json& json() const { return json_; }
   const Json* find(std::string_view key) const { return json_.find(key); }
+  // The first of these keys that the object has, or else the last.
+  std::string_view first_of(const Keys& spellings) const;
+
+  // The object under `key`, or at an index of the list there.
+  Fields object(std::string_view key, const Keys& known,
+                std::initializer_list<Unsupported> unsupported = {}) const {
+    return {*this, (*this)[key], place(key), known, unsupported};
+  }
+  Fields item(std::string_view key, size_t index, const Keys& known,
+              std::initializer_list<Unsupported> unsupported = {}) const {
+    return {*this, list(key)[index], place(key, index), known, unsupported};
+  }
 
   const Json& operator[](std::string_view key) const {
     if (!find(key)) refuse(place(key), "is missing");
@@ -102,6 +117,7 @@ class Fields {
     refuse(place(key), cat("is ", value), cat("choose a value from ", min, " to ", max));
   }
 
+  IgnoredKeys& ignored_;
   const Json& json_;
   const std::string path_;
 };

@@ -17,7 +17,7 @@ std::string read_content(const Fields& message) {
   std::string text;
   size_t index = 0;
   for (const Json& item : message.list("content")) {
-    const Fields part(item, message.place("content", index), {"type", "text"},
+    const Fields part(message, item, message.place("content", index), {"type", "text"},
                       {{"image_url"}, {"input_audio"}, {"file"}, {"refusal"}});
     part.expect("type", "text");
     text += (index++ ? "\n" : "") + part.string("text");
@@ -41,10 +41,10 @@ Json read_arguments(const Fields& function) {
 }
 
 // OpenAI's client adds `index` to a streamed call, and `parsed_arguments` to one that it parses.
-Json read_call(const Json& json, const std::string& place) {
-  const Fields call(json, place, {"id", "type", "function", "index"});
+Json read_call(const Fields& message, const Json& json, const std::string& place) {
+  const Fields call(message, json, place, {"id", "type", "function", "index"});
   call.expect("type", "function");
-  const Fields function(call["function"], call.place("function"),
+  const Fields function(call, call["function"], call.place("function"),
                         {"name", "arguments", "parsed_arguments"});
   Json result = Json::object({});
   if (call.find("id")) result.set("id", call.string("id"));
@@ -54,9 +54,9 @@ Json read_call(const Json& json, const std::string& place) {
   return result;
 }
 
-Json read_message(const Json& json, const std::string& place) {
+Json read_message(const Fields& request, const Json& json, const std::string& place) {
   const Fields message(
-      json, place,
+      request, json, place,
       {"role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id", "parsed"},
       {{"refusal"}, {"audio"}, {"function_call"}, {"annotations", "[]"}});
   const std::string role = read_role(message);
@@ -77,7 +77,7 @@ Json read_message(const Json& json, const std::string& place) {
   if (has("tool_calls", "assistant")) {
     Json calls = Json::array({});
     for (const Json& call : message.list("tool_calls")) {
-      calls.push_back(read_call(call, message.place("tool_calls", calls.array().size())));
+      calls.push_back(read_call(message, call, message.place("tool_calls", calls.array().size())));
     }
     // Llama 3's template takes a message with this key for a call, even if the list is empty.
     if (!calls.array().empty()) result.set("tool_calls", std::move(calls));
@@ -90,7 +90,8 @@ Json read_message(const Json& json, const std::string& place) {
 Json read_messages(const Fields& request) {
   Json messages = Json::array({});
   for (const Json& message : request.list("messages")) {
-    messages.push_back(read_message(message, request.place("messages", messages.array().size())));
+    messages.push_back(
+        read_message(request, message, request.place("messages", messages.array().size())));
   }
   if (messages.array().empty()) Fields::refuse("messages", "is empty", "give at least one message");
   return messages;

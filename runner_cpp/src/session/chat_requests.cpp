@@ -48,7 +48,7 @@ std::string Session::complete_chat(const Json& json, const ChunkCallback& on_chu
                 model_->chat ? "open it without raw mode (--raw)" : "give it text to complete");
   }
   qnn_llama_request settings = default_request();
-  ChatRequest request = ChatRequest::read(json, settings.sampling);
+  ChatRequest request = ChatRequest::read(json, {settings.sampling, model_->manifest.vocab_size});
   settings.sampling = request.sampling;
   settings.max_tokens = request.max_tokens;
 

@@ -10,7 +10,7 @@ namespace qnn_llama {
 std::string Session::complete_text(const Json& json, const ChunkCallback& on_chunk,
                                    const std::atomic<bool>& cancelled) {
   qnn_llama_request settings = default_request();
-  TextRequest request = TextRequest::read(json, settings.sampling, model_->manifest.vocab_size);
+  TextRequest request = TextRequest::read(json, {settings.sampling, model_->manifest.vocab_size});
   const bool scoring = request.echo && request.top_logprobs;
   const auto sequence_of = [&](const TextRequest::Prompt& prompt) {
     return raw_sequence(prompt.ids, /*from_text=*/prompt.text.has_value());
