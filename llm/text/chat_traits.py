@@ -2,8 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -24,16 +25,18 @@ _TOOL_TAGS = (
 _MARKS = [f"90715{i}3" for i in range(8)]
 _ANY_MARK = re.compile("|".join(_MARKS))
 _TOOL, _ARGUMENTS = "find_qzx", {"place": "qZx"}
+_MARK = r"(?:<[^<>\s]+>|\[[^\[\]\s]+\])"  # such as <|call|> or [TOOL_CALLS]
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A call is `open`, a JSON object with "name" and `arguments_key`, and `close`."""
+    """A call is `open`, the call in its syntax, and `close`."""
 
     open: str
     close: str
     arguments_key: str
     parallel: bool
+    syntax: str = "object"
 
 
 @dataclass(frozen=True)
@@ -140,25 +143,45 @@ def _find_tools(template: Template) -> tuple[ToolFormat, bool, str]:
             raise MismatchError("its chat template does not show how a call is written")
         return ToolFormat("<tool_call>", "</tool_call>", "arguments", True), True, around_result
     plain = render({"role": "assistant", "content": _MARKS[1]}).rpartition(_MARKS[0])[2]
-    open, close, key = _split_call(called, plain)
+    form = _read_call(called, plain)
     twice = [*conversation("u", _MARKS), tool_turns(_TOOL, _ARGUMENTS, "", ["", ""])[0]]
     calls = template.try_render(Chat(twice, _TOOLS, prompt=False)).count(_ARGUMENTS["place"])
-    return ToolFormat(open, close, key, bool(open) and calls == 2), False, around_result
+    return replace(form, parallel=bool(form.open) and calls == 2), False, around_result
 
 
-def _split_call(called: str, plain: str) -> tuple[str, str, str]:
-    """The tags and the arguments' key, from a reply that is a call and one that is a mark."""
+def _read_call(called: str, plain: str) -> ToolFormat:
+    """The format, from a reply that is a call and one that is a mark."""
     head, _, tail = plain.partition(_MARKS[1])
-    for brace in re.finditer("{", called):
-        with suppress(ValueError):  # no JSON starts here, or other JSON does
-            found, end = json.JSONDecoder().raw_decode(called, brace.start())
-            (key,) = found.keys() - {"name"}
-            if found != {"name": _TOOL, key: _ARGUMENTS}:
-                continue
-            before = called[: brace.start()].rstrip()
-            close = called[end:].rstrip().removesuffix(tail.strip()).strip()
-            open = close.replace("/", "", 1)
-            if before.endswith(open) if open != close else (before, close) == (head.rstrip(), ""):
-                return open, close, key
+    for syntax, key, start, end in _call_bodies(called):
+        before = called[:start].rstrip()
+        close = called[end:].rstrip().removesuffix(tail.strip()).strip()
+        open = close.replace("/", "", 1)
+        if open != close and before.endswith(open):  # a pair of tags
+            return ToolFormat(open, close, key, False, syntax)
+        if close or not before.startswith(head.rstrip()):
+            continue
+        open = before.removeprefix(head.rstrip()).strip()
+        if re.fullmatch(_MARK, open) or (open, syntax) == ("", "object"):
+            return ToolFormat(open, "", key, False, syntax)
     shown = called.removeprefix(head).strip()[:200]
     raise MismatchError(f"the runner cannot read calls as its chat template writes them: {shown!r}")
+
+
+def _call_bodies(called: str) -> Iterator[tuple[str, str, int, int]]:
+    """Each reading of the sample call: its syntax, `arguments_key`, start and end."""
+    ((parameter, value),) = _ARGUMENTS.items()
+    tags = rf"<function={_TOOL}>\s*<parameter={parameter}>\n?{value}\n?</parameter>\s*</function>"
+    if found := re.search(tags, called):
+        yield "tags", "arguments", *found.span()
+    # The runner has the model leave out an id between the name and the arguments.
+    named = rf'{_TOOL}(?:{_MARK}\w+)?({_MARK})\{{"{parameter}": ?"{value}"\}}'
+    if found := re.search(named, called):
+        yield "named", found[1], *found.span()
+    for bracket in re.finditer(r"[\[{]", called):
+        with suppress(ValueError, AttributeError):  # no JSON starts here, or other JSON does
+            whole, end = json.JSONDecoder().raw_decode(called, bracket.start())
+            is_list = isinstance(whole, list)
+            (call,) = whole if is_list else [whole]
+            (key,) = call.keys() - ({"name", "id"} if is_list else {"name"})
+            if (call.get("name"), call[key]) == (_TOOL, _ARGUMENTS):
+                yield "list" if is_list else "object", key, bracket.start(), end

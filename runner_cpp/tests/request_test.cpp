@@ -22,7 +22,8 @@ Json constrained(const std::string& keys, const ToolFormat& format, const std::s
   request.rules.tool_format = format;
   Constraint constraint(*model.tokenizer, model.manifest.vocab_size, model.manifest.stop_ids);
   constraint.start(request.rules);
-  Completion completion(model, request, {}, {});
+  Completion completion(model, request, {}, 1000, constraint.calls(), {});
+  completion.next_choice();
   qnn_llama_reply reply{};
   reply.stop_reason = QNN_LLAMA_STOP_ID;
   for (const uint8_t byte : text) {
@@ -33,7 +34,8 @@ Json constrained(const std::string& keys, const ToolFormat& format, const std::s
     constraint.accept(byte);
     if (!completion.add({byte, ""})) break;
   }
-  return Json::parse(completion.finish(reply));
+  completion.end(reply);
+  return Json::parse(completion.finish({}));
 }
 
 const ToolFormat kBareCalls{"", "", "parameters", false};
@@ -174,21 +176,27 @@ TEST(marks_may_be_control_tokens_and_stop_strings_spare_the_reasoning) {
   ChatRequest request = parse(
       asking(
           "",
-          R"("stop":"!?","tools":[{"function":{"name":"f"}}],"stream_options":{"include_usage":true})"),
+          R"("stop":"!?","tools":[{"function":{"name":"f","parameters":{"properties":{"x":{}}}}}],)"
+          R"("stream":true,"stream_options":{"include_usage":true})"),
       {});
   request.rules.thinking = {"<think>", "<end>"};
   request.rules.tool_format = {"[", "]", "arguments", true};
   std::vector<Json> chunks;
-  Completion completion(toy.session.model(), request, {}, [&](const std::string& json) {
+  const Model& model = toy.session.model();
+  Constraint constraint(*model.tokenizer, model.manifest.vocab_size, model.manifest.stop_ids);
+  constraint.start(request.rules);
+  Completion completion(model, request, {}, 1000, constraint.calls(), [&](const std::string& json) {
     chunks.push_back(Json::parse(json));
     return true;
   });
+  completion.next_choice();
   const std::string call = R"([{"name":"f","arguments":{"x":"!?"}}])", rest = call + call + "é!b!";
   Ids ids = {sample::kThink, '!', '?', sample::kEnd};
   for (const unsigned char byte : rest) ids.push_back(byte);
   for (const int32_t id : ids) CHECK(completion.add({id, ""}));
   CHECK(!completion.add({'?', ""}));
 
+  completion.end({});
   const Json reply = Json::parse(completion.finish({}));
   const Json& message = choice(reply)["message"];
   const std::vector<Json>& calls = message["tool_calls"].array();
@@ -196,7 +204,16 @@ TEST(marks_may_be_control_tokens_and_stop_strings_spare_the_reasoning) {
   CHECK(reason(reply) == "tool_calls" && calls.size() == 2);
   CHECK(calls[0]["id"].string() != calls[1]["id"].string());
   CHECK(calls[1]["function"]["arguments"].string() == R"({"x":"!?"})");
-  CHECK(choice(chunks[3])["delta"]["tool_calls"].array()[0]["index"].integer() == 1);
+  std::string streamed[2];
+  for (const Json& chunk : chunks) {
+    const Json* parts = chunk.find("usage") ? nullptr : choice(chunk)["delta"].find("tool_calls");
+    if (!parts) continue;
+    const Json& part = parts->array().at(0);
+    std::string& arguments = streamed[part["index"].integer(0, 1)];
+    CHECK(arguments.empty() == (part.find("id") && part["function"].find("name")));
+    arguments += part["function"]["arguments"].string() + " ";
+  }
+  CHECK(streamed[0] == R"({ " x " : " ! ? " } )" && streamed[1] == streamed[0]);
   CHECK(chunks.back()["usage"]["completion_tokens_details"]["reasoning_tokens"].integer() == 4);
 }
 
@@ -220,10 +237,51 @@ TEST(a_request_ends_for_each_reason) {
   const Json stopped = ask(toy, asking("A", cat(R"("stop":")", stop, R"(")")));
   CHECK(reason(stopped) == "stop" && content(stopped) == text.substr(0, text.find(stop)));
   int chunks = 0;
-  const Json refused = ask(toy, asking("A"), [&](const std::string&) { return ++chunks < 2; });
-  CHECK(reason(refused) == "cancelled" && chunks == 2 && content(refused) == text.substr(0, 2));
+  const Json refused = ask(toy, asking("A"), [&](const std::string&) { return ++chunks < 3; });
+  CHECK(reason(refused) == "cancelled" && chunks == 3 && content(refused) == text.substr(0, 2));
   toy.session.cancel();
   CHECK(reason(ask(toy, asking("A"))) == "cancelled" && reason(ask(toy, asking("A"))) == "length");
+}
+
+TEST(a_stream_begins_before_the_prompt_is_read_unless_that_is_refused) {
+  Toy toy(kChatModel);
+  std::string first;
+  const ChunkCallback leave = [&](const std::string& json) { return first = json, false; };
+  CHECK_FAILS(kTooLong, "holds 128", ask(toy, asking(std::string(200, 'X')), leave));
+  CHECK(first.empty() && reason(ask(toy, asking("A"), leave)) == "cancelled");
+  CHECK(choice(Json::parse(first))["delta"].text() == R"({"role":"assistant","content":""})");
+  CHECK(toy.program->runs("step_16_128") + toy.program->runs("step_4_128") == 0);
+}
+
+TEST(each_choice_is_the_reply_of_its_own_seed) {
+  Toy toy(kChatModel);
+  const std::string keys = R"("max_tokens":6,"temperature":50,"seed":)";
+  const Json reply = ask(toy, asking("A", keys + R"(7,"n":3)"));
+  for (const int index : {0, 1, 2}) {
+    const Json& each = reply["choices"].array().at(index);
+    const Json alone = ask(toy, asking("A", cat(keys, 7 + index)));
+    CHECK(each["index"].integer() == index);
+    CHECK(each["message"].text() == choice(alone)["message"].text());
+    CHECK((content(alone) == content(reply)) == (index == 0));
+    CHECK(reply["usage"]["prompt_tokens"].text() == alone["usage"]["prompt_tokens"].text());
+  }
+  CHECK(reply["usage"]["completion_tokens"].integer() == 18);
+  CHECK(reply["timings"]["predicted_n"].integer() == 18);
+  const Json texts = ask(toy, R"({"prompt":["c","dd"],"n":2,"max_tokens":2,"temperature":0})");
+  const std::vector<Json>& all = texts["choices"].array();
+  CHECK(all.size() == 4 && all[2]["text"].text() == all[3]["text"].text());
+  CHECK(texts["usage"]["prompt_tokens"].integer() == 3);
+}
+
+TEST(a_bias_forces_or_bans_a_token) {
+  Toy toy(kChatModel);
+  const auto biased = [&](const std::string& biases) {
+    return content(ask(toy, asking("A", R"("max_tokens":4,"logit_bias":)" + biases)));
+  };
+  CHECK(biased(R"({"90":100})") == "ZZZZ" && biased(R"({"90":99,"89":100})") == "YYYY");
+  const int first = biased("{}")[0];
+  CHECK(biased(cat("{\"", first, "\":-100}")).find(first) == std::string::npos);
+  CHECK(biased(cat("[[", first, ",false]]")).find(first) == std::string::npos);
 }
 
 TEST(a_call_without_marks_fits_its_tool_beside_a_response_format) {

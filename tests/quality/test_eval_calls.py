@@ -17,10 +17,10 @@ from llm.errors import UserError
 from llm.export import export
 from llm.quality.measure import float_decoding
 from llm.quality.measure.calls import same_json
-from llm.quality.measure.float_chat import read_calls
 from llm.quality.measure.float_decoding import Task, decode
 from llm.quality.measure.reference import Reference
 from llm.quality.measure.requests import read_requests
+from llm.quality.measure.written_calls import read_calls
 from llm.quality.options import Options
 from llm.quality.report.summary import summary
 
@@ -244,6 +244,21 @@ def test_with_no_marks_a_call_is_the_whole_reply():
     call = '{"type": "function", "name": "time", "parameters": {}}'
     found = [list(read_calls(text, llama)) for text in (f" {call}\n", f"So {call}", f"{call}?", "")]
     assert found == [[TIME], [], [], []]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[CALL]f[ARGS]{"a": [1]}',
+        '```json\n{"name": "f", "parameters": {"a": [1]}}\n```',
+        "[f(a=[1])]",
+    ],
+)
+def test_calls_are_read_in_other_syntaxes(text):
+    form = {"open": "[CALL]", "close": "", "arguments_key": "[ARGS]", "syntax": "named"}
+    tools = [{"function": {"name": "f"}}]
+    assert read_calls(text, form, tools) == [{"name": "f", "arguments": {"a": [1]}}]
+    assert read_calls(text + " is how.", form, tools) == []
 
 
 def test_arguments_are_compared_as_json():

@@ -53,8 +53,19 @@ def reply_cases():
 
     llama = {"tools": TOOLS, "format": LLAMA}
     get, wrong = call("get", {"a": 1}, LLAMA), call("get", {}, LLAMA)
-    good = ["Hi " + wrong, "[1]", get, "<|python_tag|>" + get]
-    yield {**llama, "choice": "auto"}, good, [wrong, "<|python_tag|> " + wrong, get + get]
+    good = [
+        "Hi " + wrong,
+        "[1]",
+        '{"name": "Ada", "age": 36}',
+        "[get(a=1)]",
+        get,
+        "<|python_tag|>" + get,
+    ]
+    yield (
+        {**llama, "choice": "auto"},
+        good,
+        [wrong, "<|python_tag|> " + wrong, get + get, "[get(a='1')]"],
+    )
     yield {**llama, "choice": "required"}, [get], ["Hi", '{"parameters": {}, "name": "ping"}']
     yield {**llama, "choice": "auto", "schema": closed(b=NULL)}, [get, '{"b": null}'], [wrong, "{}"]
 

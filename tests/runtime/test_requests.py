@@ -53,7 +53,7 @@ def test_a_request_gets_the_released_reply_and_its_chunks_add_up(session):
 def test_logprobs_are_those_of_the_logits():
     # Both then run the same graphs, and so agree to the six digits that the JSON has.
     with llm.Session(PTE, step_tokens=1) as session:
-        reply = session.chat(**SHORT, temperature=1.5, seed=-1, logprobs=True, top_logprobs=3)
+        reply = session.chat(**SHORT, temperature=1.5, seed=-2, logprobs=True, top_logprobs=3)
         output = reply["runner"]["output_ids"]
         logits = session.logits(reply["runner"]["prompt_ids"] + output[:-1])[-len(output) :, :507]
     expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
@@ -96,17 +96,21 @@ def test_a_stream_that_is_left_ends_its_reply_alone():
 
 def test_python_refuses_what_the_runner_does(session):
     for request, words in [
-        ({"temprature": 1}, "'temprature' is an unknown key"),
+        ({"audio": {}}, "'audio' is not supported"),
         ({"temperature": float("nan")}, "not JSON"),
         ({"stop": {b"x"}}, "not JSON"),
-        ({"think": True}, "no such switch"),
         ({"stream": True, "on_chunk": print}, "yields the chunks"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
     ]:
         with pytest.raises(UserError, match=words):
             session.chat(HELLO, **request)
-    with pytest.raises(UserError, match="'n' is not supported"):
-        next(session.chat(HELLO, n=2, stream=True))
+    with pytest.raises(UserError, match="'n' is 0"):
+        next(session.chat(HELLO, n=0, stream=True))
+
+
+def test_what_has_no_effect_is_listed(session):
+    reply = session.chat(HELLO, max_tokens=0, temprature=1, reasoning_effort="low", other=None)
+    assert reply["runner"]["ignored_keys"] == ["temprature", "reasoning_effort"]
 
 
 def test_tokenizing_equals_transformers_and_works_during_a_reply(session, tokenizer):

@@ -45,14 +45,18 @@ def message_of(completion):
 
 def streamed(chunks):
     """The message that the chunks add up to."""
-    message = {}
+    message, calls = {}, []
     for chunk in chunks:
-        for key, value in chunk["choices"][0]["delta"].items():
-            message[key] = message[key] + value if key in message else value
-    for index, call in enumerate(message.get("tool_calls", [])):
-        assert call.pop("index") == index
-        message["content"] = message["content"] or None
-    return message
+        delta = dict(chunk["choices"][0]["delta"])
+        for piece in map(dict, delta.pop("tool_calls", [])):
+            if (index := piece.pop("index")) == len(calls):
+                calls.append(piece | {"function": piece["function"] | {"arguments": ""}})
+            calls[index]["function"]["arguments"] += piece["function"]["arguments"]
+        for key, value in delta.items():
+            message[key] = message.get(key, "") + value
+    return (
+        message | {"content": message["content"] or None, "tool_calls": calls} if calls else message
+    )
 
 
 def ids_file(folder, ids):

@@ -52,13 +52,39 @@ BARE = r"""
 
 OFFER = "{% for t in tools or [] %}{{ t }}\n{% endfor %}"
 HOW = """{{ 'Call as <tool_call>{"name": ..., "arguments": ...}</tool_call>' if tools }}"""
-HERMES = {"open": TAGS[0], "close": TAGS[1], "arguments_key": "arguments", "parallel": True}
-LLAMA = {"open": "", "close": "", "arguments_key": "parameters", "parallel": False}
+MARKED = r"""
+{%- for t in tools or [] %}{{ t | tojson }}{% endfor %}
+{%- for m in messages %}
+  {{- '<|open|>' + m.role + '\n' + m.content }}{% if m.tool_calls %}CALLS{% endif %}<|close|>
+{%- endfor %}"""
+LISTED = """[TOOL_CALLS][{% for c in m.tool_calls %}
+{{- (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}{{ ', ' if not loop.last }}{% endfor %}]"""
+NAMED = """{% for c in m.tool_calls %}
+{{- '[TOOL_CALLS]' + c.function.name + '[ARGS]' + c.function.arguments | tojson }}{% endfor %}"""
+IN_TAGS = r"""{% for c in m.tool_calls %}{{ '<tool_call>\n<function=' + c.function.name + '>\n' }}
+{%- for key, value in c.function.arguments | items %}
+  {{- '<parameter=' + key + '>\n' ~ value ~ '\n</parameter>\n' }}
+{%- endfor %}{{ '</function>\n</tool_call>' }}{% endfor %}"""
+
+
+def form(open, close, key="arguments", syntax="object"):
+    keys = {"open": open, "close": close, "arguments_key": key}
+    return keys | {"parallel": bool(open), "syntax": syntax}
+
+
+def marked(calls, *form_arguments):
+    return "qwen", MARKED.replace("CALLS", calls) + PROMPT, form(*form_arguments)
+
+
+HERMES, LLAMA = form(*TAGS[:2]), form("", "", "parameters")
 TEMPLATES = {
     "tagged": ("qwen", TAGGED, HERMES),
     "bare": ("llama3", BARE + PROMPT, LLAMA),
     "described": ("llama3", OFFER + HOW + turns() + PROMPT, HERMES),
     "named": ("metaspace-first", {"default": turns() + PROMPT, "tool_use": TAGGED}, HERMES),
+    "a list": marked(LISTED, "[TOOL_CALLS]", "", "arguments", "list"),
+    "a name and arguments": marked(NAMED, "[TOOL_CALLS]", "", "[ARGS]", "named"),
+    "function tags": marked(IN_TAGS, *TAGS[:2], "arguments", "tags"),
 }
 FIND = [tool("find", "Finds.", {"type": "string"})]
 

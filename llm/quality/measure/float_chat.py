@@ -4,8 +4,7 @@ Neither the prompt nor the calls come from the runner's code, so that a fault th
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +12,9 @@ from llm.artifact.manifest import TextRecord
 from llm.quality.measure.float_decoding import Task, decode
 from llm.quality.measure.reference import Reference
 from llm.quality.measure.requests import Request
+from llm.quality.measure.written_calls import Call, call_opening, read_calls
 from llm.simulation.model import Model
 from llm.text.chat_template import Chat, Message, Template
-
-Call = dict[str, Any]  # `name`, and `arguments` as an object
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,8 @@ class FloatChat:
         self._tokenizer = model.checkpoint.tokenizer()
         self._template = Template(self._tokenizer)
         self._tools, self._thinking = text.chat["tools"], text.chat["thinking"]
-        marks = [self._tools["open"], self._tools["close"], *(self._thinking or {}).values()]
+        marks = [self._tools[key] for key in ("open", "close", "arguments_key")]
+        marks += (self._thinking or {}).values()
         self._unprinted = {
             id
             for id, token in self._tokenizer.added_tokens_decoder.items()
@@ -85,7 +84,7 @@ class FloatChat:
 
     def _read(self, request: Request, prompt: list[int], ids: list[int]) -> Answer:
         text = self.spell(ids)
-        calls = list(read_calls(self._split(prompt, text)[1] or "", self._tools))
+        calls = read_calls(self._split(prompt, text)[1] or "", self._tools, request.body["tools"])
         if _named_tool(request) or request.body.get("parallel_tool_calls") is False:
             del calls[1:]
         return Answer(calls, text, ids, ids[-1] in self._text.stop_ids)
@@ -98,7 +97,8 @@ class FloatChat:
         if not (self.spell(prompt).rstrip().endswith(open) or text.lstrip().startswith(open)):
             return "", text
         if close not in text:
-            return text, None
+            before, mark, after = text.rpartition(self._tools["open"] or close)
+            return (before, mark + after) if mark else (text, None)  # a call ends it too
         rest = text.partition(close)[2].lstrip()
         return text.removesuffix(rest), rest
 
@@ -111,33 +111,7 @@ class FloatChat:
         reasoning, rest = self._split(prompt, answer.text)
         if rest is None or (answer.calls and name in (None, answer.calls[0]["name"])):
             return []
-        mark = self._tools["open"] and self._tools["open"] + "\n"
-        named = f" {json.dumps(name, ensure_ascii=False)}," if name else ""
-        return self._encode(f'{reasoning}{mark}{{"name":{named}')
-
-
-def read_calls(text: str, tools: Mapping[str, Any]) -> Iterator[Call]:
-    """The well-formed calls in a reply. `tools` is the manifest's format of a call.
-
-    With no marks, a call is a reply that is one JSON object. The last mark may be missing.
-    """
-    open, close = tools["open"], tools["close"]
-    while open in text:
-        text = text[text.index(open) + len(open) :].lstrip()
-        with suppress(ValueError, KeyError, TypeError, RecursionError):  # it is no call
-            found, end = json.JSONDecoder().raw_decode(text)
-            call = {"name": found["name"], "arguments": _parsed(found[tools["arguments_key"]])}
-            json.dumps(call, allow_nan=False)  # Python reads NaN and infinity, which JSON lacks
-            text = text[end:].lstrip()
-            ended = not text or (close and text.startswith(close))
-            if ended and isinstance(call["name"], str) and isinstance(call["arguments"], dict):
-                yield call
-        if not open:
-            return
-
-
-def _parsed(arguments: Any) -> Any:
-    return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        return self._encode(reasoning + call_opening(self._tools, name))
 
 
 def _named_tool(request: Request) -> str | None:
@@ -158,4 +132,6 @@ def plain_message(given: Message) -> Message:
 
 
 def _function(given: Mapping[str, Any]) -> Call:
-    return {"name": given["name"], "arguments": _parsed(given["arguments"])}
+    arguments = given["arguments"]
+    parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    return {"name": given["name"], "arguments": parsed}

@@ -26,10 +26,22 @@ struct DrawnToken {
   size_t top_count = 0;               // less than asked for, where a constraint allows fewer
 };
 
+// Overrules the model where a reply would otherwise end without an answer.
+class Steering {
+ public:
+  virtual ~Steering() = default;
+  virtual bool may_stop() const = 0;
+  // The token that the reply gets in place of the one that was drawn.
+  virtual int32_t replace(int32_t drawn) = 0;
+};
+
 struct Extras {
   Penalties penalties;
   // Must have been started for this reply.
   Constraint* constraint = nullptr;
+  Steering* steering = nullptr;
+  // Called once nothing can refuse the request, before its prompt is read. Returning false cancels.
+  std::function<bool()> on_start;
   // Asks for logprobs, with this many alternatives for each token: 0 to Logprobs::kMaxTop.
   std::optional<int> top_logprobs;
   // Called for each token, the stop id included, before the request's on_text gets its text.

@@ -30,7 +30,10 @@ Generator::Generator(const Manifest& manifest, const Tokenizer& tokenizer, Progr
       logprobs_(manifest.vocab_size, manifest.logits),
       decoder_(tokenizer),
       text_(context_ * decoder_.max_piece_size()),
-      float_logits_(manifest.logits.count) {
+      float_logits_(manifest.logits.count),
+      all_tokens_(manifest.vocab_size),
+      going_on_(manifest.vocab_size) {
+  for (int id = 0; id < manifest.vocab_size; ++id) all_tokens_.allow(id);
   ids_.reserve(context_);
   if (!options.no_guess && planner_.can_verify()) guesser_.emplace(manifest, context_);
 }
@@ -53,7 +56,7 @@ qnn_llama_reply Generator::generate(const std::vector<int32_t>& prompt,
   reply_ = {};
   reply_.prompt_count = prompt.size();
   cancelled_ = &cancelled;
-  refused_ = false;
+  refused_ = extras.on_start && !extras.on_start();
 
   const int last_row = prefill(/*needs_logits=*/!limit());
   Stop stop = limit();
@@ -203,7 +206,10 @@ Generator::Stop Generator::accept(int row) {
   const TokenMask* mask = constraint ? constraint->allowed() : nullptr;
   uint16_t* logits = row == kAfterPrefix ? engine_.prefix_logits() : engine_.logits(row, mask);
   if (extras_->top_logprobs) logprobs_.read(logits, mask, *extras_->top_logprobs);
-  const int32_t id = sampler_.sample(logits, ids_, mask);
+  Steering* steering = extras_->steering;
+  if (steering && !steering->may_stop()) mask = without_stop_ids(mask);
+  int32_t id = sampler_.sample(logits, ids_, mask);
+  if (steering) id = steering->replace(id);
   ids_.push_back(id);
   const std::vector<int32_t>& stop_ids = manifest_.stop_ids;
   const bool is_stop = std::find(stop_ids.begin(), stop_ids.end(), id) != stop_ids.end();
@@ -214,6 +220,15 @@ Generator::Stop Generator::accept(int row) {
   emit(text_.append(text));
   if (text_.stopped()) return QNN_LLAMA_STOP_STRING;
   return limit();
+}
+
+// `mask` may be null for all tokens. One that allows only stop ids stays.
+const TokenMask* Generator::without_stop_ids(const TokenMask* mask) {
+  going_on_ = mask ? *mask : all_tokens_;
+  for (const int32_t id : manifest_.stop_ids) {
+    if (going_on_.allows(id)) going_on_.forbid(id);
+  }
+  return going_on_.empty() ? mask : &going_on_;
 }
 
 DrawnToken Generator::describe(int32_t id, std::string_view text) const {

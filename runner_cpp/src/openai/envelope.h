@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "openai/settings.h"
 #include "qnn_llama.h"
 
 namespace qnn_llama {
@@ -26,10 +27,24 @@ class Envelope {
   const int64_t created_;
 };
 
+// The counts and times of all of a request's choices.
+class Totals {
+ public:
+  // The choices of one prompt count it once. `unasked` tokens of it, at its start, do not count.
+  void add(const qnn_llama_reply& reply, bool new_prompt, int unasked = 0);
+
+  Json usage() const;
+  Json timings() const;  // under llama.cpp's names, which clients know
+
+ private:
+  int prompt_ = 0, cached_ = 0, output_ = 0;
+  int decoded_ = 0;  // the output but for first tokens, which come with their prompt
+  double prompt_ms_ = 0, decode_ms_ = 0;
+};
+
 std::string hex_id(uint64_t value);
 const char* finish_reason(qnn_llama_stop_reason reason, bool has_calls = false);
-Json usage_of(const qnn_llama_reply& reply);
 // What OpenAI's format has no place for.
-Json details_of(const qnn_llama_reply& reply, uint64_t seed);
+Json details_of(const qnn_llama_reply& reply, const RequestSettings& request);
 
 }  // namespace qnn_llama

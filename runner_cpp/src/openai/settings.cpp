@@ -141,7 +141,7 @@ void read_settings(const Fields& request, const ModelDefaults& model, RequestSet
   }
   settings.client = read_client(request);
   if (request.find("model")) settings.model = request.string("model");
-  request.boolean("stream", false);  // only checked: a front end acts on it, by giving a callback
+  settings.stream = request.boolean("stream", false);
   if (request.find("stream_options")) {
     settings.stream_usage =
         request.object("stream_options", {"include_usage"}).boolean("include_usage", false);

@@ -62,16 +62,15 @@ void TextCompletion::add_text(std::string_view text) {
 void TextCompletion::end(const qnn_llama_reply& reply, size_t unasked) {
   const char* reason = finish_reason(reply.stop_reason);
   send_delta(reason);
+  totals_.add(reply, /*new_prompt=*/choices_.size() % request_.choices == 0, unasked);
   choices_.push_back(choice(std::exchange(whole_, {}), reason));
-  total_.prompt_count += reply.prompt_count - unasked;
-  total_.cached_tokens += std::max(reply.cached_tokens - int(unasked), 0);
-  total_.output_count += reply.output_count;
-  details_ = details_of(reply, request_.sampling.seed);
+  details_ = details_of(reply, request_);
 }
 
 std::string TextCompletion::finish() {
   Json result = envelope_(kObject, {});
-  result.set("usage", usage_of(total_));
+  result.set("usage", totals_.usage());
+  result.set("timings", totals_.timings());
   if (request_.stream_usage) send(result);
   result.set("choices", Json::array(std::move(choices_)));
   result.set("runner", std::move(details_));

@@ -26,7 +26,7 @@ struct ScoredToken {
   std::vector<TokenLogprob> top;
 };
 
-// For each prompt: start(), the reply's tokens and text as they come, and end().
+// For each choice of each prompt: start(), the reply's tokens and text as they come, and end().
 class TextCompletion {
  public:
   // `model` and `request` must outlive this object. `on_chunk` may be empty.
@@ -69,9 +69,9 @@ class TextCompletion {
   std::vector<Json> choices_;
   Parts whole_, delta_;
   size_t offset_ = 0;
-  TextDecoder unfinished_;   // tells whether the tokens so far end inside a character
-  qnn_llama_reply total_{};  // only its counts
-  Json details_;             // of the latest prompt
+  TextDecoder unfinished_;  // tells whether the tokens so far end inside a character
+  Totals totals_;
+  Json details_;  // of the latest prompt
   bool refused_ = false;
 };
 

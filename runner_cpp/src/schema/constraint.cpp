@@ -38,14 +38,14 @@ class Constraint::Reply {
     }
     if (const std::string triggers = matcher_.triggers(); triggers != triggers_) {
       triggers_ = triggers;
-      triggering_.clear();
-      for (int32_t id = 0; id < size_; ++id) {
-        if (tokenizer_.bytes(id).find_first_of(triggers) != std::string::npos)
-          triggering_.push_back(id);
-      }
+      triggering_ = tokens_with(triggers);
+    }
+    if (calls() && call_triggering_.empty()) {
+      call_triggering_ = tokens_with(ReplyMatcher::kCallTriggers);
     }
   }
 
+  const schema::CallRules* calls() const { return matcher_.calls(); }
   const std::vector<std::string>& unenforced() const { return matcher_.unenforced(); }
 
   const TokenMask* allowed() {
@@ -94,6 +94,14 @@ class Constraint::Reply {
  private:
   static constexpr size_t kMaxForcedBytes = 96;
 
+  std::vector<int32_t> tokens_with(std::string_view bytes) const {
+    std::vector<int32_t> ids;
+    for (int32_t id = 0; id < size_; ++id) {
+      if (tokenizer_.bytes(id).find_first_of(bytes) != std::string::npos) ids.push_back(id);
+    }
+    return ids;
+  }
+
   // A control token that is no marker adds nothing to the text.
   bool is_silent(int32_t id) const {
     return tokenizer_.is_control(id) && !std::count(markers_.begin(), markers_.end(), id);
@@ -123,11 +131,14 @@ class Constraint::Reply {
   bool forbid_what_misfits() {
     mask_ = vocabulary_.all;
     bool any = false;
-    for (const auto* ids : {&std::as_const(triggering_), &vocabulary_.controls}) {
-      for (const int32_t id : *ids) {
+    const auto check = [&](const std::vector<int32_t>& ids) {
+      for (const int32_t id : ids) {
         if (!takes(id)) mask_.forbid(id), any = true;
       }
-    }
+    };
+    check(triggering_);
+    check(vocabulary_.controls);
+    if (state_.may_become_call()) check(call_triggering_);
     return any;
   }
 
@@ -167,6 +178,7 @@ class Constraint::Reply {
   std::vector<int32_t> markers_;  // the control tokens that spell a marker, or a part of one
   std::string triggers_;
   std::vector<int32_t> triggering_;  // the tokens with one of those bytes
+  std::vector<int32_t> call_triggering_;
 
   State state_;
   bool spaced_as_usual_ = true;  // the reply's JSON, so far
@@ -186,6 +198,7 @@ void Constraint::start(const ReplyRules& rules) {
 }
 
 const std::vector<std::string>& Constraint::unenforced() const { return reply_->unenforced(); }
+const schema::CallRules* Constraint::calls() const { return reply_->calls(); }
 const TokenMask* Constraint::allowed() { return reply_->allowed(); }
 void Constraint::accept(int32_t id) { reply_->accept(id); }
 size_t Constraint::forced(int32_t* out, size_t limit) { return reply_->forced(out, limit); }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/token_mask.h"
+#include "schema/call_matcher.h"
 #include "schema/rules.h"
 #include "tokenizer/tokenizer.h"
 
@@ -27,6 +28,9 @@ class Constraint {
 
   // The keywords of the reply's schemas that are not enforced, a line for each.
   const std::vector<std::string>& unenforced() const;
+
+  // The calls that the reply may make, until the next start(); null if none.
+  const schema::CallRules* calls() const;
 
   // The tokens that may come next, until the next call; null if all may.
   const TokenMask* allowed();

@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "schema/call_matcher.h"
 #include "schema/json_matcher.h"
 #include "schema/rules.h"
 #include "schema/schema.h"
@@ -33,18 +34,21 @@ class ReplyMatcher {
 
  public:
   // As JsonMatcher's states, it is for a depth-first search.
-  class State {
+  class State : public CallMatcher::State {
     friend class ReplyMatcher;
 
     Phase phase = kOutside;
     uint8_t next = 0, spaces = 0;
-    uint32_t matched = 0;  // bytes of a marker that stands in its own place
-    uint32_t found = 0;    // bytes of the marker that ends free text
+    uint32_t matched = 0;                      // bytes of a marker that stands in its own place
+    uint16_t found_close = 0, found_call = 0;  // bytes of the markers that end free text
+    // Free text is also being read as a call: after a mark in the thinking, or as an answer that
+    // lacks its marks. The masks hold it to that reading only once its arguments begin.
+    bool tries_call = false, unmarked = false;
 
    public:
-    JsonMatcher::State json;  // counts only while in_json()
-
-    bool in_json() const { return phase == kLastJson || phase == kCall; }
+    // Whether the next byte goes to `json` as it is.
+    bool in_json() const { return phase == kLastJson || (phase == kCall && reads_json()); }
+    bool may_become_call() const { return tries_call; }
     // Whether any text may follow, unless it has one of triggers().
     bool is_free() const { return phase == kThinking || (phase == kOutside && next & kText); }
     // The white space that the templates write here, or 0.
@@ -59,16 +63,22 @@ class ReplyMatcher {
   // Call it on the state after each token of the reply. It spoils all others.
   void compact(State& state) { json_->compact(state.json); }
 
-  // The bytes with which a free part of the reply can end.
+  // The bytes with which a free part of the reply can end, and those with which it can besides
+  // while it may_become_call().
   std::string triggers() const;
+  static constexpr char kCallTriggers[] = "{(>";
   bool is_in_marker(std::string_view text) const;
+  const CallRules* calls() const { return calls_.marked == kNothing ? nullptr : &calls_; }
   const std::vector<std::string>& unenforced() const { return schema_.unenforced(); }
 
  private:
   void compile(const ReplyRules& rules, bool calls, bool content);
+  bool step_call(State& s, uint8_t byte);
+  bool try_call(State& s, uint8_t byte);
+  void step_thinking(State& s, uint8_t byte);
   bool step_outside(State& s, uint8_t byte);
   void enter(State& s, Next marker);
-  void enter_json(State& s, Phase phase, Node root);
+  void enter_answer(State& s, uint8_t also_next);
   static void enter_outside(State& s, uint8_t next);
 
   const std::string& call_open() const { return markers_[1]; }
@@ -78,7 +88,9 @@ class ReplyMatcher {
   std::string source_;
   Schema schema_;
   std::optional<JsonMatcher> json_;
-  Node call_ = kNothing, last_json_ = kNothing;
+  std::optional<CallMatcher> call_matcher_;
+  CallRules calls_;
+  Node last_json_ = kNothing;
 
   std::array<std::string, 4> markers_;
   uint8_t after_thinking_ = 0, after_call_ = 0;

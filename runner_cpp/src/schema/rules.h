@@ -11,8 +11,8 @@
 namespace qnn_llama {
 
 // A reply is its thinking, if any, and then content or tool calls. Free content may also come
-// before calls. Markers count by their text, whichever tokens spell them, control tokens included.
-// Inside a call's JSON strings they are plain text.
+// before calls, and a call may end the thinking. Markers count by their text, whichever tokens
+// spell them, control tokens included. Inside a call's JSON strings they are plain text.
 struct ReplyRules {
   enum class Content { kFree, kJsonObject, kSchema };
   enum class ToolChoice { kNone, kAuto, kRequired, kNamed };
@@ -25,6 +25,7 @@ struct ReplyRules {
   // If set, the reply may open with thinking. Leave it unset where thinking is switched off.
   std::optional<ThinkingFormat> thinking;
   bool starts_in_thinking = false;  // the prompt ends after thinking->open
+  std::string begun;                // the start of the answer, if the prompt ends with one
 
   Content content = Content::kFree;
   Json schema;  // for kSchema
@@ -34,8 +35,6 @@ struct ReplyRules {
   std::string schema_owner;
 
   std::vector<Tool> tools;  // without any, the fields below do not count
-  // A call always starts with its "name". Where the format has no `open`, free content cannot start
-  // with a brace, since that opens a call.
   ToolFormat tool_format{};
   ToolChoice tool_choice = ToolChoice::kAuto;
   std::string tool_name;  // for kNamed, which makes exactly one call

@@ -34,7 +34,6 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
   TextCompletion completion(*model_, request, on_chunk);
   std::vector<const char*> stops;
   for (const std::string& stop : request.stops) stops.push_back(stop.c_str());
-  settings.sampling = request.sampling;
   settings.max_tokens = request.max_tokens;
   settings.stop_strings = stops.data();
   settings.stop_string_count = stops.size();
@@ -46,7 +45,9 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
   };
 
   hand_cache_to(CachedRequest{request.client, /*shared_ids=*/{}, now()});
-  for (const TextRequest::Prompt& prompt : request.prompts) {
+  for (size_t index = 0; index < request.prompts.size() * request.choices; ++index) {
+    const TextRequest::Prompt& prompt = request.prompts[index / request.choices];
+    settings.sampling = request.sampling_of(index % request.choices);
     prompt_ = sequence_of(prompt);
     const size_t unasked = prompt_.size() - prompt.ids.size();
     // The echo follows the reading of the prompt, which scores it.

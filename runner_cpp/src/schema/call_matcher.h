@@ -1,0 +1,116 @@
+// Follows tool calls byte by byte, in any syntax, from after their opening mark to their end.
+//
+// Each syntax is translated into the JSON object {"name": ..., "arguments": {...}}, which a
+// JsonMatcher holds to the tool's schema. The masks and the reply's `tool_calls` both come from
+// that one translation, so they cannot disagree.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "prompt/tool_format.h"
+#include "schema/json_matcher.h"
+#include "schema/schema.h"
+
+namespace qnn_llama::schema {
+
+// The calls that a reply may make.
+struct CallRules {
+  const Schema* schema = nullptr;
+  Node marked = kNothing;  // as the model's format has them
+  // Calls that lack their marks may use either of the usual keys for the arguments. The first node
+  // has the name before the arguments, and the second has any order.
+  Node unmarked = kNothing, unmarked_any_order = kNothing;
+  ToolFormat format{};
+  bool several = false;
+};
+
+// The JSON of a call so far, without white space.
+struct CallText {
+  std::string name() const;  // once the arguments have begun, if the name comes before them
+
+  std::string before, arguments, after;
+  bool whole = false;  // the arguments have ended
+};
+
+class CallMatcher {
+  enum Phase : uint8_t {
+    kStart,
+    kLanguage,  // of a fence
+    kJson,
+    kBeforeItem,  // of a list of calls
+    kAfterItem,
+    kName,
+    kBeforeKey,  // these four are for the arguments of tags and Python
+    kKey,
+    kBeforeValue,
+    kLiteral,    // a value in JSON or in Python
+    kTag,        // after the < of <parameter= or </function>
+    kPlainText,  // a value between tags that has no quotes
+    kDone,
+  };
+
+ public:
+  // As JsonMatcher's states, it is for a depth-first search.
+  class State {
+    friend class CallMatcher;
+
+    const char* expected = "";  // the rest of a tag or a word, which has been translated already
+    Phase phase = kStart;
+    CallSyntax syntax = CallSyntax::kObject;
+    Node root = kNothing;
+    uint8_t spaces = 0, held_size = 0;
+    char quote = 0;  // that ends the literal's string at hand
+    bool escaped = false, has_key = false, has_arguments = false, fenced = false;
+    char held[32];  // plain text that may yet be a number, a constant or the closing tag
+
+   public:
+    JsonMatcher::State json;
+
+    // Whether a tool has been named and its arguments have begun. Before that it may be other text.
+    bool is_call() const { return has_arguments; }
+    bool done() const { return phase == kDone && !*expected; }
+    bool is_fenced() const { return fenced; }
+    bool is_bare_object() const { return syntax == CallSyntax::kObject && !fenced; }
+    // Whether the next byte goes to the JsonMatcher as it is.
+    bool reads_json() const { return phase == kJson && !*expected; }
+    // The white space that the templates write here, or 0.
+    char space_in_call() const;
+  };
+
+  // Both must outlive this object. If there is a `transcript`, the states must form one line, and
+  // each call is added to it as it comes.
+  CallMatcher(const CallRules& rules, JsonMatcher& json,
+              std::vector<CallText>* transcript = nullptr)
+      : rules_(rules), json_(json), transcript_(transcript) {}
+
+  void start(State& state, CallSyntax syntax, Node root);
+  // After false, the state is of no use.
+  bool step(State& state, uint8_t byte);
+
+ private:
+  bool start_byte(State& s, uint8_t byte);
+  bool begin_call(State& s);
+  bool json_byte(State& s, uint8_t byte);
+  bool name_byte(State& s, uint8_t byte);
+  bool begin_key(State& s);
+  bool end_call(State& s);
+  bool key_byte(State& s, uint8_t byte);
+  bool begin_value(State& s, uint8_t byte);
+  bool literal_byte(State& s, uint8_t byte);
+  bool quoted_byte(State& s, uint8_t byte);
+  bool plain_byte(State& s, uint8_t byte);
+  bool is_whole_value(State s, std::string_view json);
+
+  bool feed(State& s, std::string_view json);
+  bool feed_text(State& s, std::string_view text);
+  bool could_feed(const State& s, std::string_view json);
+
+  const CallRules& rules_;
+  JsonMatcher& json_;
+  std::vector<CallText>* const transcript_;
+};
+
+}  // namespace qnn_llama::schema
