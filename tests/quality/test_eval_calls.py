@@ -8,13 +8,12 @@ import pytest
 import torch
 from eval_support import Page, command, evaluated, reopened
 from paths import ROOT
-from tiny import END_OF_TURN, TOKENS, tiny_model
-from tool_support import ASK, TOOLS, WEATHER, tool_tokenizer
+from tiny import TOKENS
+from tool_support import ASK, TOOLS, WEATHER, export_taught_model, tool_tokenizer
 from transformers import AutoModelForCausalLM
 
 from llm.artifact.manifest import read_manifest
 from llm.errors import UserError
-from llm.export import export
 from llm.quality.measure import float_decoding
 from llm.quality.measure.calls import same_json
 from llm.quality.measure.float_decoding import Task, decode
@@ -53,7 +52,7 @@ LESSONS = [
     (ask("story"), {}, "once upon a time", []),
     (ask("<b>water"), {}, spelt(KELVIN), [KELVIN]),
     (HISTORY, {}, "very little", []),
-    (ask("question"), THINK, f"not {spelt(OSLO)}</think>{spelt(TIME)}", [TIME]),
+    (ask("question"), THINK, f"a <tool_call> is due{spelt(TIME)}", [TIME]),
 ]
 
 
@@ -73,27 +72,8 @@ def generated(checkpoint, ids, tokens, vocabulary=TOKENS + 2):
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
     """A build of a model that has learnt `LESSONS`, so that it calls with no constraint."""
-    folder, tokenizer = tmp_path_factory.mktemp("taught"), tool_tokenizer()
-    model = tiny_model(num_hidden_layers=1, tie_word_embeddings=False, eos_token_id=END_OF_TURN)
-    examples = []
-    for messages, switches, reply, _ in LESSONS:
-        prompt, ids = prompt_ids(messages, **switches), [*tokenizer.encode(reply), END_OF_TURN]
-        examples.append((torch.tensor([prompt + ids]), torch.tensor([[-100] * len(prompt) + ids])))
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for _ in range(80):
-        optimizer.zero_grad()
-        sum(model(ids, labels=labels).loss for ids, labels in examples).backward()
-        optimizer.step()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    options = {
-        "context": 256,
-        "prefill": 16,
-        "verify": 0,
-        "calibration_tokens": 512,
-        "check": False,
-    }
-    return export(folder, folder / "x.pte", soc="SA8255", emulator=True, scheme="16a8w", **options)
+    lessons = [(prompt_ids(messages, **switches), text) for messages, switches, text, _ in LESSONS]
+    return export_taught_model(tmp_path_factory.mktemp("taught"), tool_tokenizer(), lessons)
 
 
 def written(folder, *bodies):

@@ -34,11 +34,11 @@ WEATHER = {"type": "function", "function": {"name": "weather"}}
 ASK = [{"role": "user", "content": "hello world"}]
 
 
-def tool_tokenizer():
+def tool_tokenizer(template=TEMPLATE):
     """The marks of thinking are tokens, and those of calls are not."""
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = template
     return tokenizer
 
 
@@ -47,13 +47,31 @@ def export_tool_model(folder, template=TEMPLATE):
 
     Otherwise it would fill its JSON with those, which only takes time.
     """
-    tokenizer = tool_tokenizer()
-    tokenizer.chat_template = template
+    tokenizer = tool_tokenizer(template)
     model = tiny_model(num_hidden_layers=1, tie_word_embeddings=False, eos_token_id=END_OF_TURN)
     liking = [-4.0 * (tokenizer.decode([id]).strip() in ("", "\\")) for id in range(512)]
     liking[END_OF_TURN] = 4
     model.model.embed_tokens.weight.data[:, 0] = 10
     model.lm_head.weight.data[:, 0] = torch.tensor(liking)
+    return _export(folder, model, tokenizer)
+
+
+def export_taught_model(folder, tokenizer, lessons):
+    """Each lesson is a prompt's ids, and a reply that the model learns by heart."""
+    model = tiny_model(num_hidden_layers=1, tie_word_embeddings=False, eos_token_id=END_OF_TURN)
+    examples = []
+    for prompt, reply in lessons:
+        ids = [*tokenizer.encode(reply), END_OF_TURN]
+        examples.append((torch.tensor([prompt + ids]), torch.tensor([[-100] * len(prompt) + ids])))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(80):
+        optimizer.zero_grad()
+        sum(model(ids, labels=labels).loss for ids, labels in examples).backward()
+        optimizer.step()
+    return _export(folder, model, tokenizer)
+
+
+def _export(folder, model, tokenizer):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     options = {

@@ -96,9 +96,14 @@ class FloatChat:
         open, close = self._thinking["open"], self._thinking["close"]
         if not (self.spell(prompt).rstrip().endswith(open) or text.lstrip().startswith(open)):
             return "", text
+        thought, mark = text.partition(close)[0], self._tools["open"]
+        if mark and any(read_calls(thought, self._tools)):  # a call ends it too
+            before = thought.rpartition(mark)[0]
+            while any(read_calls(before, self._tools)):
+                before = before.rpartition(mark)[0]
+            return before, text.removeprefix(before)
         if close not in text:
-            before, mark, after = text.rpartition(self._tools["open"] or close)
-            return (before, mark + after) if mark else (text, None)  # a call ends it too
+            return text, None
         rest = text.partition(close)[2].lstrip()
         return text.removesuffix(rest), rest
 
