@@ -41,7 +41,7 @@ target_include_directories(qnn_llama_base PUBLIC include src)
 target_link_libraries(qnn_llama_base PUBLIC ${CMAKE_DL_LIBS})
 
 sources_in(jinja jinja)
-sources_in(sources tokenizer prompt)
+sources_in(sources tokenizer history prompt)
 add_library(qnn_llama_text STATIC ${sources} ${jinja})
 target_link_libraries(qnn_llama_text PUBLIC qnn_llama_base)
 # A rendering takes far less than a token does, and -O3 would double the time to compile these.
