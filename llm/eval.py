@@ -156,7 +156,7 @@ def _filled(kind: type[T], args: argparse.Namespace) -> T:
 
 
 def _require_system_prompt(path: Path, manifest: Manifest) -> None:
-    """Refuses what the runner would."""
+    """The float model gets a system prompt only through the template's own place for one."""
     chat = manifest.text.chat
     if chat is None:
         raise UserError(

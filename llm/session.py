@@ -48,6 +48,8 @@ class Session:
         raw: bool = False,
         think: bool = True,
         context: int = 0,
+        truncation: str = "disabled",
+        cache_mb: int | None = None,
         step_tokens: int = 0,
         guess: bool = True,
         checksum: bool = True,
@@ -57,6 +59,8 @@ class Session:
         checkpoint: str | os.PathLike[str] | None = None,
         calibration: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
+        if truncation not in ("auto", "disabled"):
+            raise UserError(f"truncation is {truncation!r}", 'use "auto" or "disabled"')
         options = c_api.Options(
             system_prompt=None if system is None else c_api.c_string(system),
             performance_mode=None if performance_mode is None else c_api.c_string(performance_mode),
@@ -67,6 +71,8 @@ class Session:
             no_guess=not guess,
             no_checksum=not checksum,
             verbose=verbose,
+            auto_truncation=truncation == "auto",
+            cache_mb=0 if cache_mb is None else c_api.int32(cache_mb) or -1,  # in C, -1 is none
         )
         self._handle = c_void_p()
         with _backend(backend, model, checkpoint, calibration) as kept:

@@ -21,6 +21,8 @@ Options = c_struct(
     no_checksum=c_int32,
     tokenize_only=c_int32,
     verbose=c_int32,
+    auto_truncation=c_int32,
+    cache_mb=c_int32,
 )
 Sampling = c_struct(
     temperature=c_float,

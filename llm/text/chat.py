@@ -27,7 +27,8 @@ def chat_traits(tokenizer: Any) -> Traits | None:
 def chat_format(traits: Traits, tables: bytes) -> dict[str, Any]:
     """Raises UserError unless the runner, with the tokenizer's `tables`, gives the same ids.
 
-    If only system prompts or only tools differ, the runner will refuse those.
+    If only tools differ, the runner will refuse those. If only system prompts do, it will put them
+    before the first user message.
     """
     chat = unverified_format(traits)
     if too_deep({"text": {"chat": chat}}):
@@ -42,7 +43,10 @@ def chat_format(traits: Traits, tables: bytes) -> dict[str, Any]:
     if why := differences.get("plain"):
         raise _refusal(why)
     if why := differences.get("system"):
-        console.warn(f"the runner will refuse system prompts, as it cannot reproduce them: {why}")
+        console.warn(
+            "the runner will put a system prompt before the first user message, "
+            f"as it cannot reproduce the template's own: {why}"
+        )
         chat["system"] = False
     if why := differences.get("tools"):
         console.warn(f"the runner will refuse tools, as it cannot reproduce them: {why}")

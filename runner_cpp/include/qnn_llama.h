@@ -41,6 +41,8 @@ typedef struct {
   int32_t no_checksum;          /* trust the file; QNN may crash on a damaged one */
   int32_t tokenize_only;        /* load no graphs: a reply holds only its prompt_ids */
   int32_t verbose;              /* print QNN's log */
+  int32_t auto_truncation;      /* a chat request drops its oldest turns, unless it says not to */
+  int32_t cache_mb;             /* MiB for earlier prompts' caches. 0: up to 256; negative: none */
 } qnn_llama_options;
 
 /* This one cannot grow, since it lies inside the request. */
@@ -193,7 +195,7 @@ qnn_llama_status qnn_llama_detokenize(const qnn_llama_session* session, const in
  * qnn_llama_reset and qnn_llama_restore withdraw it. */
 void qnn_llama_cancel(qnn_llama_session* session);
 
-/* Forgets all turns and the latest chat request, and keeps the system prompt. */
+/* Forgets all turns and all requests, and keeps the system prompt. */
 qnn_llama_status qnn_llama_reset(qnn_llama_session* session);
 
 /* The conversation with its cache, and nothing that it has forgotten. The file appears whole or not

@@ -34,7 +34,7 @@ void* counted(void* block) {
 
 }  // namespace
 
-size_t allocations = 0, live_bytes = 0;
+size_t allocations = 0, live_bytes = 0, failing_size = 0;
 
 bool add(const char* name, void (*body)()) { return tests().emplace(name, body).second; }
 
@@ -53,7 +53,9 @@ std::string write_file(const std::string& name, const std::string& bytes) {
 
 using namespace qnn_llama::test;
 
-void* operator new(size_t size) { return counted(std::malloc(size)); }
+void* operator new(size_t size) {
+  return counted(failing_size && size == failing_size ? nullptr : std::malloc(size));
+}
 void* operator new(size_t size, const std::nothrow_t&) noexcept { return operator new(size); }
 void* operator new(size_t size, std::align_val_t to) { return counted(memalign(size_t(to), size)); }
 void operator delete(void* block) noexcept { release(block); }

@@ -18,6 +18,8 @@ std::string write_file(const std::string& name, const std::string& bytes);  // r
 
 // Of operator new, since the start.
 extern size_t allocations, live_bytes;
+// Operator new throws for this size, unless it is 0.
+extern size_t failing_size;
 
 // Whether `action` throws an Error with this code, whose message holds `words`.
 template <typename Action>

@@ -158,9 +158,9 @@ TEST(what_cannot_be_honoured_is_refused_by_name) {
       {in_message(R"("role":"user")"), "'messages[0].content' is missing"},
       {in_message(R"("role":"user","content":[{"type":"image_url","image_url":{}}])"),
        "'messages[0].content[0].image_url' is not supported"},
-      {in_message(R"("role":"user","content":"","tool_calls":[])"), "whose role is assistant"},
-      {in_message(R"("role":"assistant","tool_calls":[{"function":{"name":"f","arguments":"{"}}])"),
-       "'messages[0].tool_calls[0].function.arguments' holds invalid JSON"},
+      {in_message(R"("role":"user","content":"","tool_calls":[{}])"), "whose role is assistant"},
+      {in_message(R"("role":"assistant","tool_calls":[{"function":{"arguments":"{}"}}])"),
+       "'messages[0].tool_calls[0].function.name' is missing"},
       {R"("user":)" + std::string(99, '['), "nested too deeply"},
   };
   for (const auto& each : cases) {

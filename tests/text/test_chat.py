@@ -220,13 +220,13 @@ def test_a_system_prompt_alone(tmp_path):
     ],
     ids=["raises", "drops", "rewrites"],
 )
-def test_a_system_prompt_that_would_not_arrive_is_refused(template, warns, tmp_path, capsys):
+def test_a_system_prompt_that_would_not_arrive_is_noticed(template, warns, tmp_path, capsys):
     tokenizer = chat_tokenizer("gpt2", template)
     plain = conversation("uau", "abc")
     refused, accepted = Driver(tokenizer, tmp_path).chat([conversation("su", "ab"), plain])
     assert "takes no system prompt" in refused
     assert accepted == template_ids(tokenizer, plain)
-    assert ("will refuse system prompts" in capsys.readouterr().err) == warns
+    assert ("before the first user message" in capsys.readouterr().err) == warns
 
 
 def test_a_template_may_refuse_empty_messages(tmp_path):

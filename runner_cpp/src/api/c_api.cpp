@@ -68,7 +68,12 @@ qnn_llama_status exclusive(qnn_llama_session* session, const void* argument, Act
     }
     const auto release = [](qnn_llama_session* held) { held->busy = false; };
     const std::unique_ptr<qnn_llama_session, decltype(release)> hold(session, release);
-    action();
+    try {
+      action();
+    } catch (const std::bad_alloc&) {
+      session->release_memory();  // so that the call may succeed if it is repeated
+      throw;
+    }
   });
 }
 

@@ -46,6 +46,12 @@ struct Argument {
     return result;
   }
 
+  bool is_auto() const {
+    const std::string_view mode = value;
+    if (mode != "auto" && mode != "disabled") refuse("auto or disabled");
+    return mode == "auto";
+  }
+
   std::string path() const {
     if (!*value) refuse("the name of a file");
     return value;
@@ -109,6 +115,10 @@ const Flag kFlags[] = {
      SET(f.max_tokens = a.whole(0))},
     {"--context", "--seq_len", "N", "use at most this much of the context",
      SET(f.options.context = a.whole(1))},
+    {"--truncation", nullptr, "MODE", "auto: a request that is too long drops its oldest turns",
+     SET(f.options.auto_truncation = a.is_auto())},
+    {"--cache-mb", nullptr, "N", "MiB that keep earlier prompts warm (default: up to 256)",
+     SET(const int mb = a.whole(0); f.options.cache_mb = mb > 0 ? mb : -1)},
     {"--stop", nullptr, "TEXT", "end a reply before this text; may be repeated",
      SET(f.stops.push_back(a.value))},
     {"--temperature", nullptr, "T", "0 is greedy (sampling defaults to the model's own)",

@@ -127,4 +127,9 @@ void Engine::restore(const std::vector<int32_t>& ids, const char* packed) {
   cache_.unpack(packed, static_cast<int>(ids.size()));
 }
 
+void Engine::append(const int32_t* ids, int count, const char* packed, int tokens) {
+  ids_.insert(ids_.end(), ids, ids + count);
+  cache_.append_packed(packed, count, tokens);
+}
+
 }  // namespace qnn_llama

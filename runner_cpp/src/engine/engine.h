@@ -52,6 +52,8 @@ class Engine {
   void load_prefix();
   // Replaces the cache by a packed one of these tokens.
   void restore(const std::vector<int32_t>& ids, const char* packed);
+  // Adds `count` tokens, which are the first of a packed cache that has `tokens`.
+  void append(const int32_t* ids, int count, const char* packed, int tokens);
 
  private:
   const BoundStep& bound() const { return workspace_.steps.at(step_); }

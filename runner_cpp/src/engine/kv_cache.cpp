@@ -83,11 +83,25 @@ void KvCache::pack(const std::function<void(std::string_view)>& write) const {
 void KvCache::unpack(const char* packed, int size) {
   truncate(0);
   if (size > slots_) set_slots(size);
+  append_packed(packed, size, size);
+}
+
+void KvCache::copy_out(int first, int count, char* packed) const {
   for (const Tensor& tensor : tensors_) {
-    copy_in(tensor, packed, size, size);
-    packed += size * tensor.entry->slot_bytes();
+    const size_t row = row_bytes(tensor);
+    for (size_t outer = 0; outer < tensor.entry->outer; ++outer, packed += count * row) {
+      std::memcpy(packed, tensor.data + (outer * slots_ + first) * row, count * row);
+    }
   }
-  size_ = size;
+}
+
+void KvCache::append_packed(const char* packed, int count, int tokens) {
+  if (size_ + count > slots_) set_slots(capacity_);
+  for (const Tensor& tensor : tensors_) {
+    copy_in(tensor, packed, count, tokens);
+    packed += tokens * tensor.entry->slot_bytes();
+  }
+  size_ += count;
 }
 
 void KvCache::copy_in(const Tensor& tensor, const char* source, int count, int source_slots) const {

@@ -34,6 +34,10 @@ class KvCache {
   // The packed form is [outer, size, inner] of each tensor in turn.
   void pack(const std::function<void(std::string_view)>& write) const;
   void unpack(const char* packed, int size);
+  // Writes the packed form of `count` tokens, from `first` on.
+  void copy_out(int first, int count, char* packed) const;
+  // Takes the first `count` tokens of a packed form that has `tokens`.
+  void append_packed(const char* packed, int count, int tokens);
 
  private:
   void copy_in(const Tensor& tensor, const char* source, int count, int source_slots) const;

@@ -83,7 +83,8 @@ qnn_llama_reply Generator::generate(const std::vector<int32_t>& prompt,
 void Generator::check(const std::vector<int32_t>& prompt) const {
   if (prompt.size() > size_t(context_)) {
     throw Error(Code::kTooLong,
-                cat("the prompt has ", prompt.size(), " tokens, and the context holds ", context_),
+                cat("the prompt is too long: it has ", prompt.size(),
+                    " tokens, and the context holds ", context_),
                 context_ < planner_.context()
                     ? cat("shorten it, or raise the limit: the model takes ", planner_.context())
                     : "shorten it, or export the model with a larger --context");

@@ -22,8 +22,10 @@ Rendering::~Rendering() { current = nullptr; }
 void Rendering::count_characters(size_t count) {
   size_t& left = current->characters_left_;
   if (count > left) {
-    throw Error(Code::kTooLong, cat("the chat template takes more than ", kMaxSteps, " steps"),
-                "shorten the conversation");
+    throw Error(
+        Code::kTooLong,
+        cat("the prompt is too long: the chat template takes more than ", kMaxSteps, " steps"),
+        "shorten the conversation");
   }
   left -= count;
 }

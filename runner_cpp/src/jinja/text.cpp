@@ -28,8 +28,10 @@ bool Char::is_space() const {
 
 void Text::count_growth(size_t count) const {
   if (size() + count > kMaxCharacters) {
-    throw Error(Code::kTooLong, cat("the chat has more than ", kMaxCharacters, " characters"),
-                "shorten the conversation");
+    throw Error(
+        Code::kTooLong,
+        cat("the prompt is too long: the chat has more than ", kMaxCharacters, " characters"),
+        "shorten the conversation");
   }
   Rendering::count_characters(count);
 }

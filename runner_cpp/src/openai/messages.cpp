@@ -1,86 +1,166 @@
 #include "openai/messages.h"
 
+#include <optional>
+
+#include "history/history.h"
+
 namespace qnn_llama {
 namespace {
+
+const Fields::Keys kReasoningKeys = {"reasoning_content", "reasoning", "reasoning_text",
+                                     "thinking"};
+
+// Parts are joined by line breaks, as vLLM joins them.
+struct Lines {
+  void add(const std::string& line) { text ? text->append("\n").append(line) : text.emplace(line); }
+
+  std::optional<std::string> text;
+};
+
+struct Said {
+  Lines content, reasoning;
+};
 
 std::string read_role(const Fields& message) {
   const std::string& role = message.string("role");
   if (role == "developer") return "system";
+  if (role == "function") return "tool";
   if (role == "system" || role == "user" || role == "assistant" || role == "tool") return role;
   Fields::refuse(message.place("role"), cat("is '", role.substr(0, 80), "'"),
                  "use system, developer, user, assistant or tool");
 }
 
-// Parts are joined by line breaks, as vLLM joins them.
-std::string read_content(const Fields& message) {
-  if (!message["content"].is_array()) return message.string("content");
-  std::string text;
-  size_t index = 0;
-  for (const Json& item : message.list("content")) {
-    const Fields part(message, item, message.place("content", index), {"type", "text"},
-                      {{"image_url"}, {"input_audio"}, {"file"}, {"refusal"}});
+// A part holds a string under `key`, or a list of text parts, as Mistral's thinking does.
+void read_part_text(const Fields& part, std::string_view key, Lines& to) {
+  if (!part[key].is_array()) return to.add(part.string(key));
+  for (size_t i = 0; i < part.list(key).size(); ++i) {
+    to.add(part.item(key, i, {"type", "text"}).string("text"));
+  }
+}
+
+void read_part(const Fields& part, bool of_assistant, Said& said) {
+  const std::string type = part.find("type") ? part.string("type") : "text";
+  if (type == "text" || type == "input_text" || type == "output_text") {
+    said.content.add(part.string("text"));
+  } else if (of_assistant && type == "refusal") {
+    said.content.add(part.string("refusal"));
+  } else if (of_assistant && (type == "thinking" || type == "reasoning")) {
+    const std::string_view key = part.first_of({"thinking", "reasoning", "summary", "text"});
+    if (part.find(key)) read_part_text(part, key, said.reasoning);
+  } else if (!of_assistant || type != "redacted_thinking") {  // which only its own model can read
     part.expect("type", "text");
-    text += (index++ ? "\n" : "") + part.string("text");
   }
-  return text;
 }
 
+Said read_content(const Fields& message, const std::string& role) {
+  Said said;
+  const Json* content = message.find("content");
+  if (!content && (role == "assistant" || role == "tool")) return said;
+  if (content && content->is_array()) {
+    for (size_t i = 0; i < content->array().size(); ++i) {
+      if (const Json& part = content->array()[i]; part.is_string()) {
+        said.content.add(part.string());
+        continue;
+      }
+      read_part(message.item("content", i,
+                             {"type", "text", "refusal", "thinking", "reasoning", "summary"},
+                             {{"image_url"}, {"input_audio"}, {"file"}}),
+                role == "assistant", said);
+    }
+  } else {
+    const bool is_data = role == "tool" && !content->is_string();
+    said.content.add(is_data ? content->text() : message.string("content"));
+  }
+  return said;
+}
+
+// Arguments that are no JSON object stay the text that the model wrote, so that it can try again.
 Json read_arguments(const Fields& function) {
-  Json arguments = function["arguments"];
-  const std::string place = function.place("arguments");
-  if (arguments.is_string()) {
-    const std::string& text = arguments.string();
-    try {
-      arguments = Json::parse(text.empty() ? "{}" : text);
-    } catch (const Error& error) {
-      Fields::refuse(place, cat("holds ", error.cause()));
+  const Json* given = function.find("arguments");
+  if (!given) return Json::object({});
+  if (given->is_object()) return *given;
+  if (!given->is_string()) return given->text();
+  const std::string& text = given->string();
+  if (text.find_first_not_of(" \t\r\n") == text.npos) return Json::object({});
+  try {
+    const Json parsed = Json::parse(text);
+    return parsed.is_object() ? parsed : *given;
+  } catch (const Error&) {
+    return *given;
+  }
+}
+
+// OpenAI's client adds `parsed_arguments` to a call that it parses, and `index` to a streamed one.
+Json read_call(const Fields& holder, std::string_view key, Json call) {
+  const Fields function = holder.object(key, {"name", "arguments", "parsed_arguments"});
+  call.set("type", "function");
+  call.set("function", Json::object({{"name", function.string("name")},
+                                     {"arguments", read_arguments(function)}}));
+  return call;
+}
+
+std::vector<Json> read_calls(const Fields& message) {
+  std::vector<Json> calls;
+  const size_t count = message.find("tool_calls") ? message.list("tool_calls").size() : 0;
+  for (size_t i = 0; i < count; ++i) {
+    const Fields call = message.item("tool_calls", i, {"id", "type", "function", "index"});
+    call.expect("type", "function");
+    Json id = Json::object({});
+    if (call.find("id")) id.set("id", call.string("id"));
+    calls.push_back(read_call(call, "function", std::move(id)));
+  }
+  // A client that sends both forms repeats its call in the old one.
+  if (calls.empty() && message.find("function_call")) {
+    calls.push_back(read_call(message, "function_call", Json::object({})));
+  }
+  return calls;
+}
+
+// Clients with one type for all roles send the keys of other roles empty.
+void refuse_keys(const Fields& message, const Fields::Keys& keys, const char* owner) {
+  for (const std::string_view key : keys) {
+    const Json* value = message.find(key);
+    if (!value || value->text() == R"("")" || value->text() == "[]") continue;
+    Fields::refuse(message.place(key), cat("belongs in a message whose role is ", owner));
+  }
+}
+
+void read_assistant_keys(const Fields& message, Said& said) {
+  // A client may send the same reasoning under several names.
+  for (const std::string_view key : kReasoningKeys) {
+    if (message.find(key) && said.reasoning.text.value_or("").empty()) {
+      said.reasoning.text = message.string(key);
     }
   }
-  if (!arguments.is_object()) Fields::refuse(place, "is not a JSON object");
-  return arguments;
+  if (!message.find("refusal") || message.string("refusal").empty()) return;
+  if (said.content.text == "") said.content.text.reset();
+  if (said.content.text != message.string("refusal")) said.content.add(message.string("refusal"));
 }
 
-// OpenAI's client adds `index` to a streamed call, and `parsed_arguments` to one that it parses.
-Json read_call(const Fields& message, const Json& json, const std::string& place) {
-  const Fields call(message, json, place, {"id", "type", "function", "index"});
-  call.expect("type", "function");
-  const Fields function(call, call["function"], call.place("function"),
-                        {"name", "arguments", "parsed_arguments"});
-  Json result = Json::object({});
-  if (call.find("id")) result.set("id", call.string("id"));
-  result.set("type", "function");
-  result.set("function", Json::object({{"name", function.string("name")},
-                                       {"arguments", read_arguments(function)}}));
-  return result;
-}
-
-Json read_message(const Fields& request, const Json& json, const std::string& place) {
-  const Fields message(
-      request, json, place,
-      {"role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id", "parsed"},
-      {{"refusal"}, {"audio"}, {"function_call"}, {"annotations", "[]"}});
+Json read_message(const Fields& message) {
   const std::string role = read_role(message);
-  const auto has = [&](const char* key, const char* owner) {
-    if (message.find(key) && role != owner) {
-      Fields::refuse(message.place(key), cat("belongs in a message whose role is ", owner));
-    }
-    return message.find(key);
-  };
-  // Templates search and join the content, so they fail on null.
-  const bool silent = role == "assistant" && !message.find("content");
-  Json result = text_message(role, silent ? "" : read_content(message));
-  if (message.find("name")) result.set("name", message.string("name"));
-  if (has("tool_call_id", "tool")) result.set("tool_call_id", message.string("tool_call_id"));
-  if (has("reasoning_content", "assistant")) {
-    result.set("reasoning_content", message.string("reasoning_content"));
+  Said said = read_content(message, role);
+  if (role != "tool") refuse_keys(message, {"tool_call_id"}, "tool");
+  if (role == "assistant") {
+    read_assistant_keys(message, said);
+  } else {
+    refuse_keys(message, kReasoningKeys, "assistant");
+    refuse_keys(message, {"tool_calls", "function_call", "refusal"}, "assistant");
   }
-  if (has("tool_calls", "assistant")) {
-    Json calls = Json::array({});
-    for (const Json& call : message.list("tool_calls")) {
-      calls.push_back(read_call(message, call, message.place("tool_calls", calls.array().size())));
-    }
-    // Llama 3's template takes a message with this key for a call, even if the list is empty.
-    if (!calls.array().empty()) result.set("tool_calls", std::move(calls));
+
+  // Templates search and join the content, so they fail on null.
+  Json result = text_message(role, said.content.text.value_or(""));
+  if (const std::string_view key = message.first_of({"name", "tool_name"}); message.find(key)) {
+    result.set("name", message.string(key));
+  }
+  if (role == "tool" && message.find("tool_call_id")) {
+    result.set("tool_call_id", message.string("tool_call_id"));
+  }
+  if (said.reasoning.text) result.set("reasoning_content", *said.reasoning.text);
+  if (role != "assistant") return result;
+  // Llama 3's template takes a message with this key for a call, even if the list is empty.
+  if (std::vector<Json> calls = read_calls(message); !calls.empty()) {
+    result.set("tool_calls", Json::array(std::move(calls)));
   }
   return result;
 }
@@ -88,10 +168,12 @@ Json read_message(const Fields& request, const Json& json, const std::string& pl
 }  // namespace
 
 Json read_messages(const Fields& request) {
+  Fields::Keys keys = {"role",       "content",       "refusal",      "name",  "tool_name",
+                       "tool_calls", "function_call", "tool_call_id", "parsed"};
+  keys.insert(keys.end(), kReasoningKeys.begin(), kReasoningKeys.end());
   Json messages = Json::array({});
-  for (const Json& message : request.list("messages")) {
-    messages.push_back(
-        read_message(request, message, request.place("messages", messages.array().size())));
+  for (size_t i = 0; i < request.list("messages").size(); ++i) {
+    messages.push_back(read_message(request.item("messages", i, keys, {{"audio"}})));
   }
   if (messages.array().empty()) Fields::refuse("messages", "is empty", "give at least one message");
   return messages;

@@ -6,11 +6,8 @@
 
 namespace qnn_llama {
 
-// Reads the request's `messages`. Content becomes one string, and a call's arguments an object.
+// Reads the request's `messages`. Content becomes one string, and a call's arguments an object,
+// or a string if they are broken.
 Json read_messages(const Fields& request);
-
-inline Json text_message(std::string_view role, std::string_view content) {
-  return Json::object({{"role", role}, {"content", content}});
-}
 
 }  // namespace qnn_llama

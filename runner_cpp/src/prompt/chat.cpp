@@ -2,8 +2,10 @@
 
 #include "base/error.h"
 #include "base/utf8.h"
+#include "history/repaired.h"
 #include "jinja/evaluate.h"
 #include "jinja/rendering.h"
+#include "prompt/begun_reply.h"
 #include "prompt/chat_layouts.h"
 #include "prompt/forgotten_calls.h"
 
@@ -52,14 +54,15 @@ class ChatTemplate {
   }
 
   // `forgotten_calls` is the format of calls if the template leaves them out, and else null.
-  ChatText write(const Json& messages, const Json& tools, const ChatOptions& options,
+  ChatText write(const History& history, const ChatOptions& options,
                  const std::vector<std::string>& marks, const ToolFormat* forgotten_calls) const {
+    const auto& [messages, tools] = history;
     const jinja::Rendering rendering(printable_, marks);
     jinja::Variables variables;
     for (const Json& token : tokens_)
       variables[token.key()] = Value::of_json(token, Source::kTemplate);
     jinja::Values list;
-    for (const Json& message : messages.array()) {
+    for (const Json& message : messages) {
       list.push_back(forgotten_calls
                          ? message_value(with_calls_in_content(message, *forgotten_calls))
                          : message_value(message));
@@ -67,7 +70,7 @@ class ChatTemplate {
     variables["messages"] = Value(Type::kList, std::move(list));
     variables["tools"] = Value::of_json(tools, Source::kUntrusted);
     variables["documents"] = Value(Type::kNone);
-    variables["add_generation_prompt"] = Value::of_bool(options.generation_prompt);
+    variables["add_generation_prompt"] = Value::of_bool(options.generation_prompt());
     if (options.thinking) variables["enable_thinking"] = Value::of_bool(*options.thinking);
 
     const jinja::Node& tree = for_tools_ && !tools.is_null() ? *for_tools_ : standard_;
@@ -147,6 +150,11 @@ struct ChatFormat::Parts {
     }
   }
 
+  ChatText write(const History& history, const ChatOptions& options) const {
+    if (layouts) return layouts->write(history.messages, options);
+    return own->write(history, options, marks, forgets_calls ? &*tools : nullptr);
+  }
+
   std::optional<ChatTemplate> own;  // one of these two
   std::optional<ChatLayouts> layouts;
   std::vector<int32_t> reserved_ids;
@@ -169,7 +177,6 @@ ChatFormat& ChatFormat::operator=(ChatFormat&&) noexcept = default;
 ChatFormat::~ChatFormat() = default;
 
 std::tm ChatFormat::now() const { return parts_->prints_time ? local_time() : today(); }
-bool ChatFormat::accepts_system_prompt() const { return parts_->accepts_system_prompt; }
 bool ChatFormat::has_thinking_switch() const { return parts_->has_thinking_switch; }
 const std::optional<ThinkingFormat>& ChatFormat::thinking() const { return parts_->thinking; }
 
@@ -180,31 +187,47 @@ const ToolFormat& ChatFormat::tool_format() const {
                               : "leave out the tools, or use a model such as Qwen3 or Llama 3.2");
 }
 
-std::vector<int32_t> ChatFormat::encode(const Tokenizer& tokenizer, const Json& messages,
-                                        const Json& tools, ChatOptions options) const {
+ChatOptions ChatFormat::with_date(ChatOptions options) const {
   if (!options.date) options.date = now();
-  if (messages.array().empty()) {
+  return options;
+}
+
+// Refuses what export has not verified for this template.
+void ChatFormat::check(const History& history) const {
+  if (history.messages.empty()) {
     throw Error(Code::kInvalidArgument, "the conversation is empty", "give at least one message");
   }
-  const auto has_some = [](const Json* list) { return list && !list->array().empty(); };
-  bool uses_tools = !tools.is_null() && has_some(&tools);
-  for (const Json& message : messages.array()) {
+  bool uses_tools = !history.tools.is_null() && !history.tools.array().empty();
+  for (const Json& message : history.messages) {
     const std::string& role = message["role"].string();
     if (role != "system" && role != "user" && role != "assistant" && role != "tool") {
       throw Error(Code::kInvalidArgument, cat("a message has the role '", role.substr(0, 40), "'"),
                   "use system, user, assistant or tool");
     }
-    if (role == "system" && !accepts_system_prompt()) {
+    if (role == "system" && !parts_->accepts_system_prompt) {
       throw Error(Code::kInvalidArgument, "this model's chat template takes no system prompt",
                   "put the instructions into the first user message");
     }
-    uses_tools |= role == "tool" || has_some(message.find("tool_calls"));
+    uses_tools |= role == "tool" || !calls_of(message).empty();
   }
   if (uses_tools) tool_format();  // throws if there is none
-  const ToolFormat* forgotten = parts_->forgets_calls ? &*parts_->tools : nullptr;
-  const ChatText chat = parts_->own
-                            ? parts_->own->write(messages, tools, options, parts_->marks, forgotten)
-                            : parts_->layouts->write(messages.array(), options);
+}
+
+History ChatFormat::repair(History history, const ChatOptions& options) const {
+  const ChatOptions dated = with_date(options);
+  return repaired(std::move(history), [&](const History& candidate) {
+    check(candidate);
+    return parts_->write(candidate, dated).text;
+  });
+}
+
+std::vector<int32_t> ChatFormat::encode(const Tokenizer& tokenizer, History history,
+                                        const ChatOptions& options) const {
+  check(history);
+  const bool continues = options.ending == ChatOptions::Ending::kWithinLastMessage;
+  if (continues) tag_begun_reply(history.messages.back());
+  ChatText chat = parts_->write(history, with_date(options));
+  if (continues) cut_at_tag(chat);
   return tokenizer.encode_quoted(chat.text, chat.quoted, parts_->reserved_ids, parts_->marks);
 }
 

@@ -3,8 +3,8 @@
 //   qnn_llama_chat_ids TABLES CHAT.json
 //
 // Each line of input is {"messages", "tools", "prompt", "thinking", "time"}, of which the last is
-// in seconds since 1970. Each line of output is a list of ids, or the cause of an error as a
-// string.
+// in seconds since 1970. With "repair" or "continues" set, it is read as a request's would be. Each
+// line of output is a list of ids, or the cause of an error as a string.
 #include <iostream>
 
 #include "base/os.h"
@@ -16,12 +16,16 @@ namespace {
 
 Json answer(const Tokenizer& tokenizer, const ChatFormat& format, const Json& request) {
   ChatOptions options;
-  options.generation_prompt = request["prompt"].boolean();
+  const auto is_set = [&](const char* key) { return request.find(key) && request[key].boolean(); };
+  if (!is_set("prompt")) options.ending = ChatOptions::Ending::kLastMessage;
+  if (is_set("continues")) options.ending = ChatOptions::Ending::kWithinLastMessage;
   if (const Json* thinking = request.find("thinking")) options.thinking = thinking->boolean();
   const std::time_t time = request["time"].integer(0, INT64_MAX);
   localtime_r(&time, &options.date.emplace());
   try {
-    const auto ids = format.encode(tokenizer, request["messages"], request["tools"], options);
+    History history{request["messages"].array(), request["tools"]};
+    if (is_set("repair")) history = format.repair(std::move(history), options);
+    const auto ids = format.encode(tokenizer, std::move(history), options);
     return Json::array(ids.begin(), ids.end());
   } catch (const Error& error) {
     return utf8::repaired(error.cause());

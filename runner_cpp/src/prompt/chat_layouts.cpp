@@ -218,7 +218,7 @@ ChatText ChatLayouts::write(const std::vector<Json>& given, const ChatOptions& o
     if (const auto found = parts.find(name); found != parts.end()) return found->second;
     throw Error(Code::kInvalidArgument,
                 cat("this model's chat format cannot end with the ", messages.back().role,
-                    " message", options.generation_prompt ? " and a generation prompt" : ""),
+                    " message", options.generation_prompt() ? " and a generation prompt" : ""),
                 "end the conversation with a user message and a generation prompt");
   };
 
@@ -230,7 +230,7 @@ ChatText ChatLayouts::write(const std::vector<Json>& given, const ChatOptions& o
     transcript.add_turn(part(layout.turns, turn_name(messages, first, i)),
                         utf8::repaired(messages[i].text), /*untrusted=*/messages[i].role == "user");
   }
-  const char* suffix = options.generation_prompt ? "_prompt" : "";
+  const char* suffix = options.generation_prompt() ? "_prompt" : "";
   transcript.add_pattern(part(layout.ends, messages.back().role + suffix));
   return transcript.finish();
 }

@@ -6,7 +6,10 @@
 #include <ctime>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
+
+#include "history/history.h"
 
 namespace qnn_llama {
 
@@ -16,6 +19,18 @@ struct Turn {
 };
 
 struct Conversation {
+  // The chat so far, and then the user's next message.
+  History history(std::string_view next) const {
+    Messages messages;
+    if (system_prompt) messages.push_back(text_message("system", *system_prompt));
+    for (const Turn& turn : turns) {
+      messages.push_back(text_message("user", turn.user));
+      messages.push_back(text_message("assistant", turn.assistant));
+    }
+    messages.push_back(text_message("user", next));
+    return {std::move(messages), /*tools=*/{}};
+  }
+
   // A chat is kept as text, since a template may write its past differently on every turn.
   bool chat = false;
   std::optional<std::string> system_prompt;

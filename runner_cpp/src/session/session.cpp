@@ -5,14 +5,10 @@
 
 #include "base/error.h"
 #include "base/os.h"
-#include "openai/messages.h"
 #include "session/saved.h"
 
 namespace qnn_llama {
 namespace {
-
-// Old turns are dropped until the reply has this share of the context, or all that it asks for.
-constexpr int kReplyShare = 4;
 
 void start_with(int32_t first, std::vector<int32_t>& ids) {
   if (ids.empty() || ids[0] != first) ids.insert(ids.begin(), first);
@@ -20,46 +16,30 @@ void start_with(int32_t first, std::vector<int32_t>& ids) {
 
 }  // namespace
 
-// Puts the cache back as it was, with its owner.
-class Session::CacheKeeper {
- public:
-  explicit CacheKeeper(Session& session)
-      : session_(session), request_(session.cached_request_), ids_(session.engine().ids()) {
-    session.engine().cache().pack([&](std::string_view bytes) { packed_ += bytes; });
-  }
-  ~CacheKeeper() {
-    session_.engine().restore(ids_, packed_.data());
-    if (request_) session_.forget_learnt();
-    session_.cached_request_ = std::move(request_);
-  }
-
- private:
-  Session& session_;
-  std::optional<CachedRequest> request_;
-  const std::vector<int32_t> ids_;
-  std::string packed_;
-};
-
 Session::Session(std::unique_ptr<const Model> model, std::shared_ptr<Program> program,
                  const qnn_llama_options& options)
     : model_(std::move(model)),
       program_(std::move(program)),
       no_think_(options.no_think),
+      truncates_(options.auto_truncation),
       constraint_(*model_->tokenizer, model_->manifest.vocab_size, model_->manifest.stop_ids) {
   conversation_.chat = model_->chat && !options.raw;
   if (const char* system = options.system_prompt) {
-    if (chat() && model_->chat->accepts_system_prompt()) {
+    if (chat()) {
       conversation_.system_prompt = own_system_prompt_ = system;
     } else if (*system) {
       throw Error(Code::kInvalidArgument,
-                  chat()         ? "this model's chat format takes no system prompt"
-                  : model_->chat ? "raw text takes no system prompt"
-                                 : "this is a base model, which takes no system prompt",
+                  model_->chat ? "raw text takes no system prompt"
+                               : "this is a base model, which takes no system prompt",
                   "put that text at the start of the prompt");
     }
   }
-  if (program_) generator_.emplace(model_->manifest, *model_->tokenizer, *program_, options);
-  if (generator_) notes_ = generator_->engine().notes();
+  if (program_) {
+    generator_.emplace(model_->manifest, *model_->tokenizer, *program_, options);
+    cache_.emplace(engine(), model_->manifest.slot_bytes(), context(), options.cache_mb,
+                   [this] { forget_learnt(); });
+    notes_ = engine().notes();
+  }
   if (no_think_ && !(chat() && model_->chat->has_thinking_switch())) {
     notes_ += cat("--no-think (think=False) does nothing, since ",
                   chat()         ? "this model's chat template has no switch for thinking"
@@ -83,8 +63,7 @@ void Session::reset() {
   conversation_.ids.clear();
   conversation_.date = now();
   restored_ids_.clear();
-  hand_cache_to(std::nullopt);
-  forget_learnt();
+  if (cache_) cache_->reset(shared_ids_of_turns());
   cancellation_.withdraw();
 }
 
@@ -98,8 +77,8 @@ qnn_llama_request Session::default_request() const {
 
 qnn_llama_reply Session::generate(const qnn_llama_request& request) {
   const Cancellation::Turn turn(cancellation_);
-  std::optional<CacheKeeper> keeper;
-  if (request.no_turn && generator_) keeper.emplace(*this);
+  std::optional<PromptCache::Snapshot> snapshot;
+  if (request.no_turn && cache_) snapshot.emplace(*cache_);
   return run_turn(request, turn.cancelled);
 }
 
@@ -124,7 +103,7 @@ qnn_llama_reply Session::run_turn(qnn_llama_request request, const std::atomic<b
     return reply;
   }
 
-  const size_t dropped = fit_chat(text, request.max_tokens);
+  const size_t dropped = write_turn_prompt(text, request.max_tokens);
   claim_cache(std::nullopt);
   qnn_llama_reply reply = answer(request, /*continuation=*/false, cancelled);
   if (!adds_turn) return reply;
@@ -139,6 +118,10 @@ qnn_llama_reply Session::run_turn(qnn_llama_request request, const std::atomic<b
 qnn_llama_reply Session::answer(const qnn_llama_request& request, bool continuation,
                                 const std::atomic<bool>& cancelled, const Extras& extras) {
   if (generator_) return generator_->generate(prompt_, request, continuation, cancelled, extras);
+  return empty_reply();
+}
+
+qnn_llama_reply Session::empty_reply() const {
   qnn_llama_reply reply{};
   reply.text = "";
   reply.prompt_ids = prompt_.data();
@@ -183,45 +166,26 @@ bool Session::continues_text() const {
   return prompt_.size() > 1 || (prompt_[0] != manifest.prefix_id && prompt_[0] != manifest.bos_id);
 }
 
-std::vector<int32_t> Session::encode_chat(const Json& messages, const Json& tools,
-                                          ChatOptions options) const {
-  if (no_think_ && !options.thinking) options.thinking = false;
-  return with_prefix(model_->chat->encode(*model_->tokenizer, messages, tools, options));
+// Without a request, the owner is the session's turns.
+CacheOwner Session::owner_of(std::optional<CachedRequest> request) const {
+  std::vector<int32_t> shared = request ? request->shared_ids : shared_ids_of_turns();
+  return {std::move(request), std::move(shared)};
 }
 
-std::vector<int32_t> Session::chat_prompt(size_t first_turn,
-                                          std::optional<std::string_view> text) const {
-  Json messages = Json::array({});
-  if (conversation_.system_prompt) {
-    messages.push_back(text_message("system", *conversation_.system_prompt));
-  }
-  for (size_t i = first_turn; i < conversation_.turns.size(); ++i) {
-    messages.push_back(text_message("user", conversation_.turns[i].user));
-    messages.push_back(text_message("assistant", conversation_.turns[i].assistant));
-  }
-  // With no text, an empty message stands in: all before it is what the next turn will reuse.
-  messages.push_back(text_message("user", text.value_or("")));
-  ChatOptions options;
-  options.generation_prompt = text.has_value();
-  options.date = conversation_.date;
-  return encode_chat(messages, /*tools=*/{}, options);
+// Readies the cache for prompt_. A prompt that is too long is refused, and displaces nothing.
+void Session::claim_cache(std::optional<CachedRequest> request) {
+  if (!cache_ || prompt_.size() > size_t(context())) return;
+  cache_->claim(owner_of(std::move(request)), prompt_);
 }
 
-// Makes the prompt, and returns how many of the oldest turns it leaves out. Dropping any turn means
-// reading all later ones again, so the history then shrinks to half of its room, which lasts for
-// several turns. The newest turn stays if it fits at all.
-size_t Session::fit_chat(std::optional<std::string_view> text, int max_tokens) {
-  const int share = context() / kReplyShare;
-  const size_t room = context() - (max_tokens < 0 ? share : std::min(max_tokens, share));
-  const size_t turns = conversation_.turns.size();
-  prompt_ = chat_prompt(0, text);
-  if (!generator_ || prompt_.size() <= room) return 0;
-  const size_t halfway = std::min(room, (room + chat_prompt(turns, text).size()) / 2);
-  size_t dropped = 0;
-  while (dropped < turns && prompt_.size() > (dropped + 1 == turns ? room : halfway)) {
-    prompt_ = chat_prompt(++dropped, text);
-  }
-  return dropped;
+// Both would show in the timing of a later reply, and the guesses also in its number of steps.
+void Session::forget_learnt() {
+  scores_.clear();
+  generator_->forget();
+}
+
+void Session::release_memory() {
+  if (cache_) cache_->release();
 }
 
 Engine& Session::engine() {
@@ -234,18 +198,18 @@ Engine& Session::engine() {
 // prompt that was replaced. This keeps only what the next turn could use. After a request, the
 // cache holds that request and nothing else.
 void Session::trim_cache() {
-  if (cached_request_) {
+  const std::vector<int32_t>& cached = engine().ids();
+  if (cache_->request()) {
     if (chat()) conversation_.ids.clear();
     return;
   }
-  const std::vector<int32_t>& cached = engine().ids();
-  const int of_chat = chat() ? common_start(cached, chat_prompt(0, "")) : 0;
+  const int of_chat = chat() ? common_start(cached, start_of_next_turn()) : 0;
   engine().truncate(std::max(of_chat, common_start(cached, conversation_.ids)));
 }
 
 void Session::save(const std::string& path) {
   trim_cache();
-  write_saved(path, model_->container.identity, conversation_, cached_request_, engine());
+  write_saved(path, model_->container.identity, conversation_, cache_->request(), engine());
 }
 
 void Session::restore(const std::string& path) {
@@ -257,12 +221,11 @@ void Session::restore(const std::string& path) {
                 cat(path, chat() ? " holds raw text, not a chat" : " holds a chat, not raw text"),
                 chat() ? "restore it in raw mode (--raw)" : "restore it without raw mode (--raw)");
   }
-  engine().restore(saved.cached_ids, saved.cache.data());
-  forget_learnt();
   conversation_ = std::move(saved.conversation);
-  cached_request_ = std::move(saved.request);
-  restored_ids_ = shared_ids_in_cache();
-  restored_date_ = cached_request_ ? cached_request_->date : conversation_.date;
+  restored_date_ = saved.request ? saved.request->date : conversation_.date;
+  CacheOwner owner = owner_of(std::move(saved.request));
+  restored_ids_ = owner.shared_ids;
+  cache_->restore(std::move(owner), saved.cached_ids, saved.cache.data());
   if (own_system_prompt_) conversation_.system_prompt = own_system_prompt_;
   cancellation_.withdraw();
 }

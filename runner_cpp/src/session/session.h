@@ -10,6 +10,7 @@
 #include "engine/program.h"
 #include "file/model.h"
 #include "generate/generator.h"
+#include "history/truncation.h"
 #include "openai/completion.h"
 #include "openai/request.h"
 #include "openai/text_completion.h"
@@ -17,6 +18,7 @@
 #include "schema/constraint.h"
 #include "session/cancellation.h"
 #include "session/conversation.h"
+#include "session/prompt_cache.h"
 
 namespace qnn_llama {
 
@@ -41,48 +43,49 @@ class Session {
   void reset();
   void save(const std::string& path);
   void restore(const std::string& path);
+  // Frees the memory that the session can do without.
+  void release_memory();
 
  private:
-  class CacheKeeper;
-
   std::vector<int32_t> with_prefix(std::vector<int32_t> ids) const;
   std::vector<int32_t> raw_sequence(std::vector<int32_t> ids, bool from_text);
   std::vector<int32_t> raw_prompt(std::string_view text);
   bool continues_text() const;
-  std::vector<int32_t> encode_chat(const Json& messages, const Json& tools,
-                                   ChatOptions options) const;
-  CachedRequest write_request_prompt(ChatRequest& request);
-  std::vector<int32_t> chat_prompt(size_t first_turn, std::optional<std::string_view> text) const;
-  size_t fit_chat(std::optional<std::string_view> text, int max_tokens);
   qnn_llama_reply run_turn(qnn_llama_request request, const std::atomic<bool>& cancelled);
   qnn_llama_reply answer(const qnn_llama_request& request, bool continuation,
                          const std::atomic<bool>& cancelled, const Extras& extras = {});
+  qnn_llama_reply empty_reply() const;
   std::string complete_chat(const Json& json, const ChunkCallback& on_chunk,
                             const std::atomic<bool>& cancelled);
   std::string complete_text(const Json& json, const ChunkCallback& on_chunk,
                             const std::atomic<bool>& cancelled);
   size_t reuse_scores(int top_logprobs);
   void keep_sequence(const qnn_llama_reply& reply);
+  CacheOwner owner_of(std::optional<CachedRequest> request) const;
+  void claim_cache(std::optional<CachedRequest> request);
+  void forget_learnt();
   void trim_cache();
   Engine& engine();
   std::tm now() const { return model_->chat ? model_->chat->now() : today(); }
 
-  // These are in cache_sharing.cpp.
-  std::vector<int32_t> shared_ids(const std::vector<Json>& messages, const Json& tools,
-                                  const ChatOptions& options) const;
-  std::vector<int32_t> shared_ids_in_cache() const;
-  void hand_cache_to(std::optional<CachedRequest> request);
-  void claim_cache(std::optional<CachedRequest> request);
-  void forget_learnt();
+  // These are in chat_prompts.cpp.
+  std::vector<int32_t> encode_chat(History history, ChatOptions options) const;
+  size_t fit_chat(const History& history, const ChatOptions& options, int max_tokens);
+  std::vector<int32_t> shared_ids(const History& history, const ChatOptions& options) const;
+  std::vector<int32_t> shared_ids_of_turns() const;
+  std::vector<int32_t> start_of_next_turn() const;
+  size_t write_turn_prompt(std::optional<std::string_view> text, int max_tokens);
+  CachedRequest write_request_prompt(ChatRequest& request);
 
   const std::unique_ptr<const Model> model_;
   const std::shared_ptr<Program> program_;
   const bool no_think_;
+  const bool truncates_;  // for requests that do not say
   std::optional<Generator> generator_;
+  std::optional<PromptCache> cache_;  // set if generator_ is
   Constraint constraint_;
   Conversation conversation_;
   std::optional<std::string> own_system_prompt_;  // outranks that of a restored conversation
-  std::optional<CachedRequest> cached_request_;   // unset while the cache belongs to the turns
   // A restored system prompt and tools, and the date with which they were written.
   std::vector<int32_t> restored_ids_;
   std::tm restored_date_{};

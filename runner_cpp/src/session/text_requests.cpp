@@ -25,8 +25,8 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
     const size_t needed = sequence_of(prompt).size() + (request.max_tokens > 0);
     if (generator_ && needed > size_t(context())) {
       throw Error(Code::kTooLong,
-                  cat("a prompt of ", prompt.ids.size(), " tokens needs a context of ", needed,
-                      ", and the context holds ", context()),
+                  cat("the prompt is too long: its ", prompt.ids.size(),
+                      " tokens need a context of ", needed, ", and the context holds ", context()),
                   "shorten it, or export the model with a larger --context");
     }
   }
@@ -44,12 +44,14 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
     return to.refused();
   };
 
-  hand_cache_to(CachedRequest{request.client, /*shared_ids=*/{}, now()});
   for (size_t index = 0; index < request.prompts.size() * request.choices; ++index) {
     const TextRequest::Prompt& prompt = request.prompts[index / request.choices];
     settings.sampling = request.sampling_of(index % request.choices);
     prompt_ = sequence_of(prompt);
     const size_t unasked = prompt_.size() - prompt.ids.size();
+    // A request that neither reads nor writes, such as a server's probe, leaves the cache alone.
+    const bool idle = prompt.ids.empty() && request.max_tokens == 0;
+    if (!idle) claim_cache(CachedRequest{request.client, /*shared_ids=*/{}, now()});
     // The echo follows the reading of the prompt, which scores it.
     bool started = false;
     const auto start = [&] {
@@ -69,7 +71,8 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
       extras.scored = reuse_scores(*request.top_logprobs);
       extras.on_prompt_token = [&](const DrawnToken& token) { scores_.emplace_back(token); };
     }
-    const qnn_llama_reply reply = answer(settings, continues_text(), cancelled, extras);
+    const qnn_llama_reply reply =
+        idle ? empty_reply() : answer(settings, continues_text(), cancelled, extras);
     start();
     completion.end(reply, unasked);
     if (cancelled || completion.refused()) break;

@@ -126,9 +126,11 @@ class Fuzzer {
     const size_t count = 1 + below(4);
     for (size_t i = 0; i < count; ++i) add(i % 2 == 0 ? "user" : "assistant");
     ChatOptions options;
-    options.generation_prompt = count % 2 == 1;
+    using Ending = ChatOptions::Ending;
+    if (count % 2 == 0)
+      options.ending = below(2) ? Ending::kLastMessage : Ending::kWithinLastMessage;
     options.thinking = below(2) == 0;
-    format.encode(tokenizer, messages, Json(), options);
+    format.encode(tokenizer, format.repair({messages.array(), {}}, options), options);
   }
 
   std::mt19937 random_;

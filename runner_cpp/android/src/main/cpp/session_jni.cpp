@@ -76,7 +76,7 @@ qnn_llama_info info(jlong handle) {
 
 NATIVE(jlong, open, jbyteArray path, jint descriptor, jlong offset, jlong length, jbyteArray system,
        jbyteArray mode, jint context, jboolean think, jboolean guess, jboolean checksum,
-       jboolean verbose) {
+       jboolean verbose, jboolean auto_truncation, jint cache_mb) {
   const Bytes system_prompt(env, system), performance_mode(env, mode);
   qnn_llama_options options{};
   options.system_prompt = system_prompt.text;
@@ -86,6 +86,8 @@ NATIVE(jlong, open, jbyteArray path, jint descriptor, jlong offset, jlong length
   options.no_guess = !guess;
   options.no_checksum = !checksum;
   options.verbose = verbose;
+  options.auto_truncation = auto_truncation;
+  options.cache_mb = cache_mb;
   qnn_llama_session* opened = nullptr;
   succeeded(env, path ? qnn_llama_open(Bytes(env, path).text, &options, &opened)
                       : qnn_llama_open_fd(descriptor, offset, length, &options, &opened));

@@ -45,7 +45,9 @@ final class Native {
       boolean think,
       boolean guess,
       boolean checksum,
-      boolean verbose);
+      boolean verbose,
+      boolean autoTruncation,
+      int cacheMb);
 
   static native void close(long session);
 

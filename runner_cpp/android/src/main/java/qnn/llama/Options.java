@@ -11,6 +11,12 @@ public final class Options {
   /** Use at most this many tokens of the model's context. Zero means all. */
   public int context;
 
+  /** Whether requests that do not set {@code truncation} drop their oldest turns to fit. */
+  public boolean autoTruncation;
+
+  /** MiB that keep earlier prompts warm. Zero means up to 256, and a negative number none. */
+  public int cacheMb;
+
   /** False switches off thinking in requests that do not set {@code enable_thinking}. */
   public boolean think = true;
 

@@ -31,7 +31,9 @@ public final class Session implements AutoCloseable {
             options.think,
             options.guess,
             options.checksum,
-            options.verbose);
+            options.verbose,
+            options.autoTruncation,
+            options.cacheMb);
   }
 
   public static Session open(String path) {

@@ -1,0 +1,89 @@
+#include "session/prompt_cache.h"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+namespace qnn_llama {
+namespace {
+
+// The default budget holds 2,340 tokens of Qwen3-1.7B with a 16-bit cache. A small model gets less.
+constexpr size_t kDefaultMegabytes = 256, kDefaultContexts = 4;
+
+size_t budget_in_bytes(size_t token_bytes, int context, int megabytes) {
+  if (megabytes != 0) return size_t(std::max(megabytes, 0)) << 20;
+  return std::min(kDefaultMegabytes << 20, kDefaultContexts * context * token_bytes);
+}
+
+Client client_of(const CacheOwner& owner) {
+  return owner.request ? Client(owner.request->client) : std::nullopt;
+}
+
+}  // namespace
+
+PromptCache::PromptCache(Engine& engine, size_t token_bytes, int context, int megabytes,
+                         std::function<void()> forget_learnt)
+    : engine_(engine),
+      forget_learnt_(std::move(forget_learnt)),
+      kept_(budget_in_bytes(token_bytes, context, megabytes), token_bytes) {}
+
+void PromptCache::claim(CacheOwner owner, const std::vector<int32_t>& prompt) {
+  const Client client = client_of(owner);
+  if (client != current_.client) forget_learnt_();
+  current_.ids = engine_.ids();
+  const int usable = current_.usable(client, prompt);
+  const KeptPrefixes::Match match = kept_.find(client, prompt, usable);
+
+  // The turns never go back to an earlier state.
+  const bool goes_on = (!client && !current_.client) || current_.is_continued_by(client, prompt);
+  if (!goes_on && current_.prompt_size > 0) {
+    try {
+      kept_.keep(current_, engine_.cache(), match);
+    } catch (const std::bad_alloc&) {
+      release();  // the request needs the memory more
+    }
+  }
+  engine_.truncate(usable);
+  assign(std::move(owner), prompt, goes_on ? current_.pinned_in(prompt) : 0);
+  KeptPrefixes::load(match, prompt, engine_);
+}
+
+void PromptCache::restore(CacheOwner owner, const std::vector<int32_t>& ids, const char* packed) {
+  release();
+  forget_learnt_();
+  assign(std::move(owner), ids, /*pinned=*/ids.size());
+  engine_.restore(ids, packed);
+}
+
+void PromptCache::reset(const std::vector<int32_t>& shared_ids) {
+  release();
+  forget_learnt_();
+  if (request_) engine_.truncate(std::min(current_.shared, engine_.past()));
+  assign({std::nullopt, shared_ids}, engine_.ids(), /*pinned=*/0);
+  current_.prompt_size = 0;
+}
+
+void PromptCache::assign(CacheOwner owner, const std::vector<int32_t>& prompt, int pinned) {
+  current_.client = client_of(owner);
+  current_.ids.clear();
+  current_.prompt_size = prompt.size();
+  current_.shared = common_start(prompt, owner.shared_ids);
+  current_.pinned = pinned;
+  request_ = std::move(owner.request);
+}
+
+PromptCache::Snapshot::Snapshot(PromptCache& cache)
+    : cache_(cache), request_(cache.request_), current_(cache.current_) {
+  current_.ids = cache.engine_.ids();
+  cache.engine_.cache().pack([&](std::string_view bytes) { packed_ += bytes; });
+  cache.current_.prompt_size = 0;  // this is its copy
+}
+
+PromptCache::Snapshot::~Snapshot() {
+  cache_.engine_.restore(current_.ids, packed_.data());
+  if (request_) cache_.forget_learnt_();
+  cache_.request_ = std::move(request_);
+  cache_.current_ = std::move(current_);
+}
+
+}  // namespace qnn_llama
