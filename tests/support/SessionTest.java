@@ -65,9 +65,9 @@ public final class SessionTest {
 
   /** None of them harms the next request. */
   static void failures(Session session) {
-    RunnerException refusal = thrown(RunnerException.class, () -> session.chat("{\"n\":2}"));
+    RunnerException refusal = thrown(RunnerException.class, () -> session.chat("{\"audio\":{}}"));
     check(refusal.getStatus() == RunnerException.Status.INVALID_ARGUMENT);
-    check(refusal.getMessage().contains("'n'"));
+    check(refusal.getMessage().contains("'audio'"));
     thrown(NullPointerException.class, () -> session.chat(null));
     thrown(RunnerException.class, () -> session.save(null));
     thrown(RunnerException.class, () -> session.detokenize(new int[] {-1}));
