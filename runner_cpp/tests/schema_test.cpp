@@ -40,6 +40,19 @@ std::string repeated(const std::string& text, int count) {
   return all;
 }
 
+// The pieces of a pattern in any order, so that about half of these can be read.
+std::string random_pattern(std::mt19937& random) {
+  static const char* const kPieces[] = {"a",   "b",     "é",       ".",      "^",     "$",    "|",
+                                        "*",   "+",     "?",       "{2}",    "{0,3}", "{",    "(",
+                                        ")",   "(a|b)", "(?=a)",   "(?!b$)", "(a*)*", "(?i)", "(?<",
+                                        "[",   "]",     "[^a]",    "[a-",    "[:",    "\\",   "\\d",
+                                        "\\b", "\\u",   "\\ud83d", "\\x{",   "1",     "\xFF"};
+  std::string pattern;
+  for (int count = random() % 5; count > 0; --count)
+    pattern += kPieces[random() % std::size(kPieces)];
+  return Json(pattern).text();
+}
+
 // Mostly sound keywords in any mix, with now and then a value of the wrong kind.
 std::string random_schema(std::mt19937& random, int depth) {
   const auto pick = [&](std::initializer_list<const char*> texts) {
@@ -60,32 +73,58 @@ std::string random_schema(std::mt19937& random, int depth) {
       content = a + std::string(make()) + b;  // in two statements, so that the order is fixed
       content += std::string(make()) + c;
     };
-    switch (random() % 10) {
+    switch (random() % 17) {
       case 0:
-        keyword = "type",
-        content = pick({R"("object")", R"("array")", R"("string")", R"(["integer","null"])"});
+        keyword = "type", content = pick({R"("object")", R"("array")", R"("string")",
+                                          R"(["integer","null"])", R"("number")"});
         break;
       case 1:
         keyword = pick({"enum", "enum", "const"}), two("[", ",", "]", value);
         break;
       case 2:
       case 3:
-        keyword = pick({"anyOf", "allOf", "prefixItems"}), two("[", ",", "]", inner);
+        keyword = pick({"anyOf", "oneOf", "allOf", "prefixItems", "items"}),
+        two("[", ",", "]", inner);
         break;
       case 4:
       case 5:
-        keyword = pick({"properties", "properties", "$defs"}),
+        keyword = pick({"properties", "properties", "$defs", "dependencies"}),
         two(R"({"a":)", R"(,"b":)", "}", inner);
         break;
       case 6:
-        keyword = pick({"items", "additionalProperties"}), content = inner();
+        keyword =
+            pick({"items", "additionalProperties", "not", "if", "then", "else", "propertyNames"}),
+        content = inner();
         break;
       case 7:
         keyword = "required", content = pick({R"(["a"])", R"(["b","a"])", R"([""])"});
         break;
       case 8:
-        keyword = pick({"minItems", "maxItems", "minLength", "maxLength"}),
+        keyword = pick(
+            {"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"}),
         content = pick({"0", "1", "3"});
+        break;
+      case 9:
+      case 10:
+        keyword = "pattern", content = random_pattern(random);
+        break;
+      case 11:
+        keyword = "patternProperties", content = "{" + random_pattern(random);
+        content += ":" + inner() + "}";
+        break;
+      case 12:
+      case 13:
+        keyword =
+            pick({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"});
+        content = pick({"0", "-0.0", "3", "-17", "0.25", "1e-40", "1e-300", "-1e39", "1e40",
+                        "1e308", "999999999999999", "0.30000000000000000000000000000000000000001"});
+        break;
+      case 14:
+        keyword = pick({"uniqueItems", "nullable", "required"}), content = "true";
+        break;
+      case 15:
+        keyword = pick({"format", "format", "$id", "discriminator"});
+        content = pick({R"("date")", R"("int8")", R"("byte")", R"("a")"});
         break;
       default:
         keyword = "$ref", content = pick({R"("#")", R"("#")", R"("#/$defs/a")", R"("#/anyOf/1")",
@@ -108,9 +147,10 @@ TEST(fuzz_schemas) {
     const std::string schema = random_schema(random, 0);
     const bool tools = round % 4 == 0;
     f.rules = {};
+    f.rules.strict = round % 3 == 0;
     if (tools) {
       f.rules.thinking = {"<think>", "aba"};
-      f.rules.tools = {{"f", Json::parse(schema)}, {"fé", {}}};
+      f.rules.tools = {{"f", Json::parse(schema), f.rules.strict}, {"fé", {}}};
       f.rules.tool_format = {round % 8 ? "<think>>" : "", round % 8 ? ">" : "", "a", true};
       f.rules.tool_choice = ReplyRules::ToolChoice(random() % 3);
     }
@@ -149,6 +189,10 @@ TEST(schemas_have_limits) {
   const std::string choice = R"({"anyOf":[{"minItems":1},{"maxItems":9}]},)";
   CHECK_FAILS(kInvalidArgument, "too many alternatives",
               f.start(R"({"allOf":[)" + repeated(choice, 400) + "true]}"));
+  std::string options;
+  for (int i = 0; i < 30; ++i) options += cat(R"({"required":["a)", i, R"(","b)", i, R"("]},)");
+  f.start(R"({"oneOf":[)" + options + "true]}");
+  CHECK(f.constraint.unenforced().size() == 1);  // it is read as anyOf
   CHECK_FAILS(kInvalidArgument, "'\xEF\xBF\xBD' is not valid UTF-8",
               f.start("{\"const\":\"\xFF\"}"));
 }

@@ -5,7 +5,7 @@ import random
 import re
 import subprocess
 from enum import Enum
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from text_support import BUILD, mixed_text, split_pattern, wrap
@@ -62,6 +62,23 @@ class Part(BaseModel):
     parts: list["Part"] = []
 
 
+class Disc(BaseModel):
+    kind: Literal["disc"] = "disc"
+    radius: float = Field(1, gt=0, lt=1e6)
+
+
+class Box(BaseModel):
+    kind: Literal["box"] = "box"
+    sides: int = Field(4, ge=3, le=30)
+
+
+class Drawing(BaseModel):
+    shapes: list[Annotated[Disc | Box, Field(discriminator="kind")]]
+    units: set[Unit] = set()
+    labels: set[str] = set()
+    scales: dict[Unit, int] = {}
+
+
 LEAF = {"kind": "leaf", "size": [1, 2.5]}
 TERM = [closed(left=ref("term"), op={"const": op}) for op in "+*"]
 ODD_REFS = {"a/b": NULL, "c~d": BOOLEAN, "e f": {"const": 3}}
@@ -85,7 +102,7 @@ CASES = [
     ({"enum": ["red", "green", "greenish", ""]}, "red", "green", "greenish", ""),
     ({"enum": ["é", "è", "😀", "😁", "한", 'a"\n/\\']}, "è", "😀", "😁", "한", 'a"\n/\\'),
     ({"enum": [1, 12, 1.5, -1, None, True, "1"]}, 1, 12, 1.5, -1, None, True, "1"),
-    ({"enum": [[], [1, [2]], {"a": {"b": 1}, "c": 0}]}, [], [1, [2]], {"c": 0, "a": {"b": 1}}),
+    ({"enum": [[], [1, [2]], {"a": {"b": 1}, "c": 0}]}, [], [1, [2]], {"a": {"b": 1}, "c": 0}),
     ({"enum": [f"item {n}" for n in range(300)]}, "item 0", "item 29", "item 299"),
     ({**STRING, "enum": ["a", "abc", 1, None], "minLength": 2}, "abc"),
     ({**INTEGER, "enum": [2.0, 2.5, "2", True]}, 2),
@@ -100,13 +117,13 @@ CASES = [
     ({**array(NULL, minItems=1), "prefixItems": [STRING, INTEGER]}, ["a"], ["a", 1, None, None]),
     ({"type": "object"}, {}, {"a": 1, "ab": {"a": []}, AWKWARD: None}),
     (closed(), {}),
-    (closed(a=INTEGER, ab=STRING, abc=NULL), {"abc": None, "a": 1, "ab": ""}),
-    (closed("ab", a=BOOLEAN, b=NUMBER, c=STRING), {"c": ""}, {"c": "", "b": 1.5, "a": False}),
-    (closed(**{"": NULL, "größe": INTEGER, '"😀"': NULL}), {'"😀"': None, "größe": 1, "": None}),
+    (closed(a=INTEGER, ab=STRING, abc=NULL), {"a": 1, "ab": "", "abc": None}),
+    (closed("ab", a=BOOLEAN, b=NUMBER, c=STRING), {"c": ""}, {"a": False, "b": 1.5, "c": ""}),
+    (closed(**{"": NULL, "größe": INTEGER, '"😀"': NULL}), {"": None, "größe": 1, '"😀"': None}),
     (closed("a", a=False, b=NULL), {"b": None}),
     ({"type": "object", "additionalProperties": INTEGER}, {"a": 1, "b": 2}),
     ({"properties": {"a": STRING, "b": False}, "additionalProperties": NULL}, {"a": "", "c": None}),
-    ({"type": "object", "required": ["id"], "additionalProperties": NULL}, {"i": None, "id": None}),
+    ({"type": "object", "required": ["id"], "additionalProperties": NULL}, {"id": None, "i": None}),
     (closed(type=STRING, enum=INTEGER, pattern=NULL), {"type": "", "enum": 1, "pattern": None}),
     ({"anyOf": [{**STRING, "maxLength": 2}, {"const": "the dog"}, NULL]}, "ab", "the dog"),
     ({"anyOf": [{**STRING, "maxLength": 1}, {**STRING, "minLength": 4}]}, "a", "abcd"),
@@ -115,7 +132,7 @@ CASES = [
     (
         {"anyOf": [closed(a=INTEGER, b={"const": "x"}), closed(a=STRING, b={"const": "y"})]},
         {"a": 1, "b": "x"},
-        {"b": "y", "a": ""},
+        {"a": "", "b": "y"},
     ),
     (
         {**closed("ab", a=NULL, b=NULL), "anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
@@ -134,13 +151,33 @@ CASES = [
     (closed("a", a=ref("endless")) | {"$defs": {"endless": closed(a=ref("endless"))}}, {}),
     (
         {**ref("term"), "$defs": {"term": {"anyOf": [*TERM, INTEGER]}}},
-        {"left": {"left": {"op": "+", "left": 1}, "op": "*"}, "op": "+"},
+        {"left": {"left": {"left": 1, "op": "+"}, "op": "*"}, "op": "+"},
+    ),
+    ({**INTEGER, "minimum": -12, "exclusiveMaximum": 120, "multipleOf": 6}, -12, 0, 114),
+    ({**NUMBER, "exclusiveMinimum": 0, "maximum": 2.5}, 2.5, 1, 1e-05),
+    ({**STRING, "pattern": "[a-z]+ [a-z]+", "maxLength": 12}, "the dog", "é a b 😀"),
+    ({"oneOf": [array(INTEGER), array(STRING), {"maxLength": 2, **STRING}]}, [1], ["a"], "ab"),
+    (
+        {**closed("ab", a=NULL, b=NULL), "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {"a": None},
+        {"b": None},
+    ),
+    (
+        {"type": "object", "patternProperties": {"^[ab]$": INTEGER}, "additionalProperties": False},
+        {"b": 1, "a": 2},
+    ),
+    ({"type": "object", "propertyNames": {"maxLength": 2}}, {"é😀": 1, "": 2, "é": 3}),
+    (array({"enum": [1, 12, "1", None]}, uniqueItems=True), [12, "1", 1, None]),
+    (
+        Drawing.model_json_schema(),
+        {"shapes": [{"kind": "disc", "radius": 0.5}, {"kind": "box", "sides": 30}]},
+        {"shapes": [], "units": ["celsius"], "labels": ["a", "ab"], "scales": {"celsius": 1}},
     ),
     (
         Weather.model_json_schema(),
         {"city": "Zürich"},
         {"city": "San Francisco", "unit": "fahrenheit", "days": 3},
-        {"days": None, "note": ["more"], "city": "Oslo"},
+        {"city": "Oslo", "days": None, "note": ["more"]},
     ),
     (
         Part.model_json_schema(),
@@ -183,7 +220,7 @@ LETTER_BYTES = {letter: byte for byte, letter in BYTE_LETTERS.items()}
 def spellings(document):
     yield json.dumps(document, ensure_ascii=False)
     yield json.dumps(document, separators=(",", ":"))
-    yield "\n" + json.dumps(document, indent=4, sort_keys=True, ensure_ascii=False) + "\n"
+    yield "\n" + json.dumps(document, indent=4, ensure_ascii=False) + "\n"
 
 
 def train_tokenizer(markers):
@@ -212,6 +249,17 @@ def allows(driver, cases):
     """For each pair of rules and ids, whether the masks let them through, and then the stop id."""
     answers = driver.ask({**rules, "follow": ids} for rules, ids in cases)
     return [answer["allowed"] > len(ids) for answer, (_, ids) in zip(answers, cases, strict=True)]
+
+
+def fit(driver, rules, texts):
+    """For each of the JSON texts, whether it passes as a reply."""
+    return allows(driver, [(rules, driver.encode(text)) for text in texts])
+
+
+def unenforced(driver, requests):
+    """For each request, the lines about what is not enforced, or the message that refuses it."""
+    answers = driver.ask({**rules, "follow": []} for rules in requests)
+    return [answer if isinstance(answer, str) else answer["unenforced"] for answer in answers]
 
 
 def sample(driver, requests):

@@ -1,6 +1,5 @@
 #include "schema/call_shapes.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -23,9 +22,8 @@ Node add_arguments(Schema& schema, const ReplyRules::Tool& tool) {
 
 // An object with these keys, in this order.
 Shape call_of(std::vector<Property> properties) {
-  Shape call(Shape::kObject, properties[0].name);
+  Shape call(Shape::kObject);
   call.is_call = true;
-  std::sort(properties.begin(), properties.end(), [](auto& a, auto& b) { return a.name < b.name; });
   call.properties = std::move(properties);
   return call;
 }

@@ -9,6 +9,7 @@
 #include "base/bytes.h"
 #include "base/error.h"
 #include "schema/reply_matcher.h"
+#include "schema/strings/token_groups.h"
 #include "schema/vocabulary.h"
 
 namespace qnn_llama {
@@ -117,14 +118,39 @@ class Constraint::Reply {
   }
 
   void allow_what_fits() {
-    const uint32_t free = state_.in_json() ? state_.json.free_characters(Vocabulary::kLongest) : 0;
-    mask_ = vocabulary_.within_string[free];
-    states_[0] = state_;
-    const auto step = [this](State& state, uint8_t byte) { return matcher_.step(state, byte); };
-    (free ? vocabulary_.beyond_string : vocabulary_.text).walk(states_.data(), step, mask_);
+    if (state_.in_json() && state_.json.in_open_string()) {
+      allow_in_open_string();
+    } else {
+      mask_ = vocabulary_.within_string[0];
+      walk(vocabulary_.text, state_);
+    }
     for (const int32_t id : markers_) {
       if (takes(id)) mask_.allow(id);
     }
+  }
+
+  // Here too many tokens fit to follow each of them.
+  void allow_in_open_string() {
+    const uint32_t free = std::min(state_.json.free_characters(), Vocabulary::kLongest);
+    mask_ = vocabulary_.within_string[free];
+    walk(vocabulary_.beyond_string, state_);
+    if (free == Vocabulary::kLongest) return;
+    if (state_.json.has_patterns()) {
+      if (!groups_) groups_.emplace(tokenizer_, size_, vocabulary_);
+      state_.json.for_each_pattern([&](const auto& pattern, auto state, uint32_t room) {
+        groups_->allow(pattern, state, room, mask_);
+      });
+      walk(groups_->ungrouped(), state_);
+    }
+    State listed = state_;
+    listed.json.keep_only_words();
+    walk(vocabulary_.text, listed);
+  }
+
+  void walk(const schema::TokenTrie& tokens, const State& from) {
+    states_[0] = from;
+    const auto step = [this](State& state, uint8_t byte) { return matcher_.step(state, byte); };
+    tokens.walk(states_.data(), step, mask_);
   }
 
   // In free text, only a token that ends it can go wrong. Returns whether any does.
@@ -174,6 +200,7 @@ class Constraint::Reply {
   const Tokenizer& tokenizer_;
   const int size_;
   const Vocabulary vocabulary_;
+  std::optional<schema::TokenGroups> groups_;  // made for the first pattern
   ReplyMatcher matcher_;
   std::vector<int32_t> markers_;  // the control tokens that spell a marker, or a part of one
   std::string triggers_;

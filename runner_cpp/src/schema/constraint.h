@@ -22,8 +22,8 @@ class Constraint {
   Constraint(const Tokenizer& tokenizer, int vocab_size, std::vector<int32_t> stop_ids);
   ~Constraint();
 
-  // Begins a reply. Throws Error(Code::kInvalidArgument) for a schema that has a keyword which
-  // cannot be enforced, is too large or fits nothing, and for a tool choice that names no tool.
+  // Begins a reply. Throws Error(Code::kInvalidArgument) for a schema that is too large, for a
+  // strict one that cannot be enforced or fits nothing, and for a tool choice that names no tool.
   void start(const ReplyRules& rules);
 
   // The keywords of the reply's schemas that are not enforced, a line for each.

@@ -107,9 +107,9 @@ bool Number::feed(uint8_t byte) {
     part_ = after_digit(byte - '0');
   } else if (byte == '-' && part_ == kStart) {
     part_ = kMinus;
-  } else if (byte == '.' && is_integer() && !integer_) {
+  } else if (byte == '.' && is_integer()) {
     part_ = kPoint;
-  } else if ((byte == 'e' || byte == 'E') && (is_integer() || part_ == kFraction) && !integer_) {
+  } else if ((byte == 'e' || byte == 'E') && (is_integer() || part_ == kFraction)) {
     part_ = kE, digits_ = 0;
   } else if ((byte == '-' || byte == '+') && part_ == kE) {
     part_ = kSign, shrinks_ = byte == '-';

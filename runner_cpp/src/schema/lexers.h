@@ -48,12 +48,10 @@ class Number {
  public:
   static constexpr int kMaxDigits = 40;
 
-  Number() = default;  // one that takes nothing
-  explicit Number(bool integer) : part_(kStart), integer_(integer) {}
-
   // After a refused byte it takes nothing more.
   bool feed(uint8_t byte);
   bool is_integer() const { return part_ == kZero || part_ == kWhole; }
+  bool may_be_integer() const { return is_integer() || part_ == kMinus; }
   bool complete() const { return is_integer() || part_ == kFraction || part_ == kExponent; }
 
  private:
@@ -72,9 +70,8 @@ class Number {
 
   Part after_digit(int digit);
 
-  Part part_ = kFailed;
-  bool integer_ = false,
-       shrinks_ = false;  // takes no fraction or exponent; the exponent is negative
+  Part part_ = kStart;
+  bool shrinks_ = false;                   // the exponent is negative
   uint8_t whole_digits_ = 0, digits_ = 0;  // the latter of the fraction, then of the exponent
   uint16_t exponent_ = 0;
 };

@@ -1,12 +1,24 @@
 #include "schema/schema.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/utf8.h"
-#include "schema/compiler.h"
+#include "schema/compile/compiler.h"
 
 namespace qnn_llama::schema {
+namespace {
+
+void sort_names(Shape& shape) {
+  shape.by_name.resize(shape.properties.size());
+  std::iota(shape.by_name.begin(), shape.by_name.end(), 0);
+  std::sort(shape.by_name.begin(), shape.by_name.end(), [&](uint32_t a, uint32_t b) {
+    return shape.properties[a].name < shape.properties[b].name;
+  });
+}
+
+}  // namespace
 
 Word to_word(std::string_view text) {
   if (utf8::repaired(text) != text) {
@@ -23,9 +35,9 @@ Node Shape::item(size_t index) const {
 }
 
 const Shape::Property* Shape::find(std::u32string_view name) const {
-  const auto before = [name](const Property& property) { return property.name < name; };
-  const auto found = std::partition_point(properties.begin(), properties.end(), before);
-  return found != properties.end() && found->name == name ? &*found : nullptr;
+  const auto before = [&](uint32_t index) { return properties[index].name < name; };
+  const auto found = std::partition_point(by_name.begin(), by_name.end(), before);
+  return found != by_name.end() && properties[*found].name == name ? &properties[*found] : nullptr;
 }
 
 Node Schema::add(const Json& schema, const std::string& name, Reading reading) try {
@@ -33,19 +45,51 @@ Node Schema::add(const Json& schema, const std::string& name, Reading reading) t
     throw Error(Code::kInvalidArgument,
                 cat("it has ", bytes, " bytes, and the limit is ", kMaxBytes), "shorten it");
   }
-  const Node root = size();
-  const Json also = reading.is_arguments ? Json::object({{"type", "object"}}) : Json(true);
-  compile(schema, also, nodes_, work_);
-  measure(root);
-  if (depth(root) > kMaxDepth) {
+  std::vector<std::string> gaps;
+  const Node root = reading.strict ? attempt(schema, reading.is_arguments, /*exact=*/true, gaps)
+                                   : add_leniently(schema, reading.is_arguments, gaps);
+  if (root == kNothing) {
     throw Error(Code::kInvalidArgument, "no value fits it",
                 cat("look for keywords that contradict each other or the type that is needed, and "
                     "for required values that nest more than ",
                     kMaxDepth, " deep"));
   }
+  if (reading.strict && !gaps.empty()) {
+    throw Error(Code::kInvalidArgument, gaps[0],
+                "change it, or say it in a description. Without `strict`, all else is enforced");
+  }
+  for (const std::string& gap : gaps) unenforced_.push_back(cat("in ", name, ", ", gap));
   return root;
 } catch (const Error& error) {
   throw Error(Code::kInvalidArgument, cat(name, " is refused: ", error.cause()), error.fix());
+}
+
+// Gives up more and more of the schema, until some value fits what is left.
+Node Schema::add_leniently(const Json& schema, bool is_arguments, std::vector<std::string>& gaps) {
+  const size_t before = size();
+  try {
+    if (const Node root = attempt(schema, is_arguments, /*exact=*/true, gaps)) return root;
+  } catch (const TooManyAlternatives&) {
+    nodes_.resize(before);
+  }
+  if (const Node root = attempt(schema, is_arguments, /*exact=*/false, gaps)) return root;
+  const Json anything = Json::object({{"additionalProperties", true}});
+  const Node root = attempt(anything, is_arguments, /*exact=*/false, gaps);
+  gaps = {"# cannot be enforced: no value fits it"};
+  return root;
+}
+
+// Returns kNothing, and adds no node, if no value fits.
+Node Schema::attempt(const Json& schema, bool is_arguments, bool exact,
+                     std::vector<std::string>& gaps) {
+  const Node root = size();
+  gaps =
+      compile(schema, {is_arguments, exact, automata_, exact ? exact_work_ : loose_work_}, nodes_);
+  measure(root);
+  if (depth(root) <= kMaxDepth) return root;
+  nodes_.resize(root);
+  depths_.resize(root);
+  return kNothing;
 }
 
 Node Schema::add(std::vector<Shape> shapes) {
@@ -59,6 +103,9 @@ Node Schema::add(std::vector<Shape> shapes) {
 // soon, and a node that can only hold itself stays out of reach.
 void Schema::measure(Node first) {
   depths_.resize(size(), kMaxDepth + 1);
+  for (Node node = first; node < size(); ++node) {
+    for (Shape& shape : nodes_[node]) sort_names(shape);
+  }
   for (bool changed = true; changed;) {
     changed = false;
     for (Node node = size(); node-- > first;) {
@@ -74,15 +121,32 @@ void Schema::measure(Node first) {
 
 int Schema::depth_of(const Shape& shape) const {
   if (shape.min > shape.max) return kMaxDepth + 1;
-  if (shape.kind != Shape::kArray && shape.kind != Shape::kObject) return 0;
+  if (shape.kind == Shape::kObject) return depth_of_values(shape) + 1;
+  if (shape.kind != Shape::kArray) return 0;
   int inner = 0;
   for (size_t i = 0; i < shape.min && i <= shape.first_items.size(); ++i) {
     inner = std::max(inner, depth(shape.item(i)));
   }
-  for (const Shape::Property& property : shape.properties) {
-    if (property.required) inner = std::max(inner, depth(property.value));
-  }
   return inner + 1;
+}
+
+// The least depth that has room for an object's required values, and for enough values in all.
+int Schema::depth_of_values(const Shape& object) const {
+  int inner = 0;
+  uint32_t required = 0;
+  for (const Shape::Property& property : object.properties) {
+    if (property.required) inner = std::max(inner, depth(property.value)), ++required;
+  }
+  if (required > object.max) return kMaxDepth;
+  const auto fits = [&](const auto& part) { return depth(part.value) <= inner; };
+  const auto count = [&](const auto& parts) -> size_t {
+    return std::count_if(parts.begin(), parts.end(), fits);
+  };
+  while (required < object.min && inner < std::min(depth(object.rest), kMaxDepth) &&
+         count(object.properties) + count(object.key_groups) < object.min) {
+    ++inner;
+  }
+  return inner;
 }
 
 }  // namespace qnn_llama::schema

@@ -3,11 +3,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/json.h"
+#include "schema/numbers.h"
+#include "schema/strings/automaton.h"
 
 namespace qnn_llama::schema {
 
@@ -20,7 +23,6 @@ Word to_word(std::string_view text);
 using Node = uint32_t;
 constexpr Node kNothing = 0;
 
-constexpr uint32_t kUnbounded = UINT32_MAX;
 // Of a value's nested arrays and objects. Json::parse can read it, even inside a few others.
 constexpr int kMaxDepth = Json::kMaxDepth - 4;
 
@@ -32,6 +34,12 @@ struct Shape {
     Node value;
     bool required;
   };
+  // The keys of some pattern, other than those of the properties.
+  struct KeyGroup {
+    const Automaton* pattern;
+    uint32_t max;  // length
+    Node value;
+  };
 
   Shape(Kind kind, Word text = {}) : kind(kind), text(std::move(text)) {}
 
@@ -39,17 +47,22 @@ struct Shape {
   const Property* find(std::u32string_view name) const;
 
   Kind kind;
-  Word text;  // of a literal or constant; for an object, the key that must come first, if any
-  uint32_t min = 0, max = kUnbounded;  // a string's or an array's length
+  Word text;                               // of a literal or constant
+  uint32_t min = 0, max = kUnbounded;      // characters, items or keys
+  const Automaton* pattern = nullptr;      // of a string; it then sees to the least length too
+  std::shared_ptr<const Numbers> numbers;  // null for all of the kind
+  bool is_unique = false;                  // as an array's item, it differs from those before
   std::vector<Node> first_items;
-  std::vector<Property> properties;  // sorted by name
-  Node rest = kNothing;              // of other items or properties
+  std::vector<Property> properties;  // in the order in which they come, before any other key
+  Node rest = kNothing;              // of other items or keys
+  std::vector<KeyGroup> key_groups;  // in place of `rest`, where a key's value depends on its text
   // An object whose first two keys fit this shape must go on to fit it, or another such shape.
   bool is_call = false;
 
   // Schema sets these.
   Node node = kNothing;
-  int depth = kMaxDepth + 1;  // of its shallowest value; above kMaxDepth if it has none
+  int depth = kMaxDepth + 1;      // of its shallowest value; above kMaxDepth if it has none
+  std::vector<uint32_t> by_name;  // the indices of the properties, sorted by their names
 };
 
 // How a schema is to be read.
@@ -62,8 +75,9 @@ class Schema {
  public:
   static constexpr size_t kMaxBytes = 256 << 10;  // of one schema, without white space
 
-  // Adds the values that fit `schema`. Throws Error(Code::kInvalidArgument) if
-  // there are none, or if the schema cannot be enforced; the message calls it `name`.
+  // Adds the values that fit `schema`, which messages call `name`. Throws
+  // Error(Code::kInvalidArgument) if it is too large, and in a strict reading also if no value fits
+  // it or a keyword cannot be enforced.
   Node add(const Json& schema, const std::string& name, Reading reading);
   // Adds a set whose shapes use the nodes so far.
   Node add(std::vector<Shape> shapes);
@@ -76,13 +90,17 @@ class Schema {
   int depth(Node node) const { return depths_[node]; }
 
  private:
+  Node add_leniently(const Json& schema, bool is_arguments, std::vector<std::string>& gaps);
+  Node attempt(const Json& schema, bool is_arguments, bool exact, std::vector<std::string>& gaps);
   void measure(Node first);
   int depth_of(const Shape& shape) const;
+  int depth_of_values(const Shape& object) const;
 
   std::vector<std::vector<Shape>> nodes_{1};
   std::vector<int> depths_{kMaxDepth + 1};
   std::vector<std::string> unenforced_;
-  size_t work_ = 0;  // of all compiling so far
+  Automata automata_;
+  size_t exact_work_ = 0, loose_work_ = 0;  // of all compiling so far
 };
 
 }  // namespace qnn_llama::schema

@@ -21,6 +21,7 @@ using Ids = std::vector<int32_t>;
 
 ReplyRules read_rules(const Json& json) {
   ReplyRules rules;
+  rules.strict = json.find("strict");
   if (const Json* marks = json.find("thinking")) {
     rules.thinking = {marks->array()[0].string(), marks->array()[1].string()};
     rules.starts_in_thinking = json.find("starts_in_thinking");
@@ -31,7 +32,8 @@ ReplyRules read_rules(const Json& json) {
     rules.schema = *schema;
   }
   if (const Json* tools = json.find("tools")) {
-    for (const Json& tool : tools->members()) rules.tools.push_back({tool.key(), tool});
+    for (const Json& tool : tools->members())
+      rules.tools.push_back({tool.key(), tool, rules.strict});
     rules.tool_format = ToolFormat::read(json["format"]);
     using Choice = ReplyRules::ToolChoice;
     const std::string& choice = rules.tool_name = json["choice"].string();
@@ -88,7 +90,9 @@ class Driver {
       }));
       if (!allowed) break;
     }
+    const std::vector<std::string>& unenforced = constraint_.unenforced();
     return Json::object({{"allowed", at},
+                         {"unenforced", Json::array(unenforced.begin(), unenforced.end())},
                          {"guessed", guessed},
                          {"held", held},
                          {"start_ms", start_ms},
