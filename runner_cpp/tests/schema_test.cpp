@@ -187,8 +187,12 @@ TEST(schemas_have_limits) {
   CHECK_FAILS(kInvalidArgument, "the limit is 262144",
               f.start(R"({"title":")" + std::string(1 << 18, 'a') + "\"}"));
   const std::string choice = R"({"anyOf":[{"minItems":1},{"maxItems":9}]},)";
-  CHECK_FAILS(kInvalidArgument, "too many alternatives",
-              f.start(R"({"allOf":[)" + repeated(choice, 400) + "true]}"));
+  const std::string choices = R"({"allOf":[)" + repeated(choice, 400) + "true]}";
+  f.rules.strict = true;
+  CHECK_FAILS(kInvalidArgument, "too many alternatives", f.start(choices));
+  f.rules.strict = false;
+  f.start(choices);
+  CHECK(f.constraint.unenforced().at(0).find("too many alternatives") != std::string::npos);
   std::string options;
   for (int i = 0; i < 30; ++i) options += cat(R"({"required":["a)", i, R"(","b)", i, R"("]},)");
   f.start(R"({"oneOf":[)" + options + "true]}");

@@ -86,8 +86,9 @@ def test_a_reply_thinks_and_then_fits_its_schema(chat, tokenizer):
     assert "reasoning_content" not in message_of(direct)
 
 
-def test_a_keyword_that_cannot_be_enforced_is_refused(chat):
-    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "a"}}}
+def test_a_keyword_that_cannot_be_enforced_is_refused_if_strict(chat):
+    repeated = {"type": "string", "pattern": r"(a)\1"}
+    schema = {"type": "json_schema", "json_schema": {"schema": repeated, "strict": True}}
     with pytest.raises(UserError, match="pattern"):
         chat(ASK, response_format=schema)
 

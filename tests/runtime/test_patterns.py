@@ -143,6 +143,26 @@ def test_a_pattern_beyond_the_limits_is_named_with_the_reason(driver):
     assert fit(driver, {"schema": schemas[0]}, ['"xy"', '"xyz"']) == [True, False]
 
 
+def test_masks_from_groups_of_tokens_equal_those_from_each_token(tmp_path):
+    tokenizer = train_tokenizer("added")
+    rng = random.Random(0)
+    # Enough tokens of one kind that their group has a mask of its own.
+    tokenizer.add_tokens(["q" + "".join(rng.choices("abfoz", k=n % 24 + 1)) for n in range(2000)])
+    driver = Driver(tokenizer, tmp_path)
+    text = "quick brown é 한 😀\u2028 1"
+    patterns = ["^.*\\s\\d$", "^((?!foo)[^/])*$", r"^(\S+\s*){1,7}$", "^[a-z]{1,18} ", r"\b1"]
+    strings = [
+        {"pattern": pattern, "maxLength": most} for pattern in patterns for most in (21, 999)
+    ]
+    cases = [(schema, text) for schema in strings]
+    cases += [({"anyOf": [*strings[:3], {"maxLength": 2}, {"const": "the dog"}]}, text)]
+    cases += [({"propertyNames": {"maxLength": 3}}, {"the": 1, "é": 2, "th": 3})]
+    cases += [({"format": "uri"}, "https://quick.example/a%20b?c")]
+    texts = [driver.encode(json.dumps(value, ensure_ascii=False)) for _, value in cases]
+    requests = [{"schema": s, "audit": ids} for (s, _), ids in zip(cases, texts, strict=True)]
+    assert driver.ask(requests) == [[]] * len(cases)
+
+
 def parses(parse, text):
     try:
         parse(text)

@@ -131,7 +131,7 @@ def test_a_tool_gets_the_arguments_that_it_declares(driver, schema, good, bad):
     assert fit(driver, rules, calls) == [True] * len(good) + [False] * len(bad)
 
 
-NAMED = {"$id": "https://example.com/a/name.json", "$ref": "#/$defs/s", "$defs": {"s": STRING}}
+NAMED = {"$id": "/a/name.json", "$ref": "#/$defs/s", "$defs": {"s": STRING}}
 
 
 @pytest.mark.parametrize(
@@ -155,10 +155,32 @@ NAMED = {"$id": "https://example.com/a/name.json", "$ref": "#/$defs/s", "$defs":
         ({"type": ["STRING", "float"]}, ['""', "1.5"], ["null"]),
         ({"type": "any", "x-order": 1, "example": 2, "uniqueItems": False}, ["[1, 1]"], []),
         ({**OPEN, "unevaluatedProperties": False}, ['{"a": null}'], ['{"b": 1}']),
-        ({"$ref": "name.json", "$defs": {"name": NAMED, "s": NULL}}, ['""'], ["null"]),
+        (
+            {
+                "$id": "https://example.com/b/c",
+                "$ref": "../a/name.json",
+                "$defs": {"name": NAMED, "s": NULL},
+            },
+            ['""'],
+            ["null"],
+        ),
         ({"$ref": "#s", "definitions": {"a": {"id": "#s", **STRING}}}, ['""'], ["null"]),
         ({"$ref": "#s", "$defs": {"a": {"$anchor": "s", **STRING}}}, ['""'], ["null"]),
         ({"items": {"$id": "item", **ref("s")}, "$defs": {"s": STRING}}, ['[""]'], ["[1]"]),
+        (
+            {
+                "required": ["kind"],
+                "allOf": [
+                    {
+                        "if": {"properties": {"kind": {"const": n}}},
+                        "then": {"required": [f"size{n}"]},
+                    }
+                    for n in range(30)
+                ],
+            },
+            ['{"kind": 7, "size7": 1}', '{"kind": 30}'],
+            ['{"kind": 7, "size8": 1}'],
+        ),
         (Drawing.model_json_schema(), [], ['{"shapes": [{"sides": 3}]}']),
         ({"oneOf": [{"const": n, "title": "A number"} for n in range(500)]}, ["499"], ["500"]),
         (

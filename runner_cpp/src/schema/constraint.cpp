@@ -32,6 +32,7 @@ class Constraint::Reply {
 
   void start(const ReplyRules& rules) {
     state_ = matcher_.start(rules);
+    if (groups_) groups_->forget();
     spaced_as_usual_ = true;
     markers_.clear();
     for (const int32_t id : vocabulary_.controls) {

@@ -173,6 +173,13 @@ bool JsonMatcher::is_scarce(const State& s, const Shape& object,
   });
 }
 
+bool JsonMatcher::starts_taken_key(const State& s) const {
+  const auto has_one = [&](const Thread& thread) {
+    return !taken_keys(s, *thread.shape, view(s.text)).empty();
+  };
+  return std::any_of(threads_.begin() + s.threads.begin, threads_.begin() + s.threads.end, has_one);
+}
+
 // Whether the key at hand can go on with a character of this range, and end as a new one.
 bool JsonMatcher::leads_to_new_key(const State& s, const Thread& thread, Range next) const {
   return has_other_ending(*thread.pattern, thread.state, thread.max - s.length(), next,

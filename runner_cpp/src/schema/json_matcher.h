@@ -139,6 +139,7 @@ class JsonMatcher {
                                               std::u32string_view start) const;
   bool can_start(const State& s, const Shape& object, const Shape::KeyGroup& group) const;
   bool is_scarce(const State& s, const Shape& object, const Shape::KeyGroup& group) const;
+  bool starts_taken_key(const State& s) const;
   bool leads_to_new_key(const State& s, const Thread& thread, Character::Range next) const;
 
   // json_scalars.cpp

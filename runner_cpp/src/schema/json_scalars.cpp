@@ -52,6 +52,7 @@ bool JsonMatcher::string_byte(State& s, uint8_t byte) {
            thread.pattern->can_end(thread.state, thread.max - s.length() - 1);
   });
   put<char32_t>(text_, s.text.end, value);
+  if (s.keys_are_scarce) s.keys_are_scarce = starts_taken_key(s);
   return free || matches || !s.words.empty();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/error.h"
 #include "base/utf8.h"
@@ -9,6 +10,8 @@
 
 namespace qnn_llama::schema {
 namespace {
+
+constexpr size_t kMaxWastedWork = 6 * kMaxWork;
 
 void sort_names(Shape& shape) {
   shape.by_name.resize(shape.properties.size());
@@ -66,30 +69,32 @@ Node Schema::add(const Json& schema, const std::string& name, Reading reading) t
 
 // Gives up more and more of the schema, until some value fits what is left.
 Node Schema::add_leniently(const Json& schema, bool is_arguments, std::vector<std::string>& gaps) {
-  const size_t before = size();
-  try {
-    if (const Node root = attempt(schema, is_arguments, /*exact=*/true, gaps)) return root;
-  } catch (const TooManyAlternatives&) {
-    nodes_.resize(before);
+  const char* reason = "no value fits it";
+  for (const bool exact : {true, false}) {
+    const size_t nodes = size(), work = work_;
+    try {
+      if (const Node root = attempt(schema, is_arguments, exact, gaps)) return root;
+    } catch (const TooManyAlternatives&) {
+      reason = "it has too many alternatives";
+    }
+    nodes_.resize(nodes);
+    depths_.resize(nodes);
+    wasted_work_ += std::exchange(work_, work) - work;
+    if (wasted_work_ > kMaxWastedWork) throw TooManyAlternatives();
   }
-  if (const Node root = attempt(schema, is_arguments, /*exact=*/false, gaps)) return root;
   const Json anything = Json::object({{"additionalProperties", true}});
   const Node root = attempt(anything, is_arguments, /*exact=*/false, gaps);
-  gaps = {"# cannot be enforced: no value fits it"};
+  gaps = {cat("# cannot be enforced: ", reason)};
   return root;
 }
 
-// Returns kNothing, and adds no node, if no value fits.
+// Returns kNothing if no value fits.
 Node Schema::attempt(const Json& schema, bool is_arguments, bool exact,
                      std::vector<std::string>& gaps) {
   const Node root = size();
-  gaps =
-      compile(schema, {is_arguments, exact, automata_, exact ? exact_work_ : loose_work_}, nodes_);
+  gaps = compile(schema, {is_arguments, exact, automata_, work_}, nodes_);
   measure(root);
-  if (depth(root) <= kMaxDepth) return root;
-  nodes_.resize(root);
-  depths_.resize(root);
-  return kNothing;
+  return depth(root) <= kMaxDepth ? root : kNothing;
 }
 
 Node Schema::add(std::vector<Shape> shapes) {

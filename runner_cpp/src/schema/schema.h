@@ -100,7 +100,7 @@ class Schema {
   std::vector<int> depths_{kMaxDepth + 1};
   std::vector<std::string> unenforced_;
   Automata automata_;
-  size_t exact_work_ = 0, loose_work_ = 0;  // of all compiling so far
+  size_t work_ = 0, wasted_work_ = 0;  // on the nodes so far, and on attempts that were dropped
 };
 
 }  // namespace qnn_llama::schema

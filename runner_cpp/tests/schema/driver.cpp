@@ -13,6 +13,7 @@
 #include "base/json.h"
 #include "generate/sampler.h"
 #include "schema/constraint.h"
+#include "schema/reply_matcher.h"
 
 namespace qnn_llama {
 namespace {
@@ -56,7 +57,8 @@ double milliseconds(Action action) {
 class Driver {
  public:
   Driver(const Tokenizer& tokenizer, int32_t stop)
-      : size_(tokenizer.size()),
+      : tokenizer_(tokenizer),
+        size_(tokenizer.size()),
         stop_(stop),
         constraint_(tokenizer, size_, {stop}),
         sampler_(size_, {size_, size_, 0.001f, 0}),
@@ -100,6 +102,28 @@ class Driver {
                          {"mask_ms", Json::array(mask_ms.begin(), mask_ms.end())}});
   }
 
+  // Along these tokens, those for which a mask differs from what the matcher says of their bytes.
+  Json audit(const ReplyRules& rules, const Json& tokens) {
+    schema::ReplyMatcher matcher;
+    schema::ReplyMatcher::State state = matcher.start(rules);
+    const auto feed = [&](auto& to, int32_t id) {
+      const std::string_view bytes = tokenizer_.bytes(id);
+      return std::all_of(bytes.begin(), bytes.end(), [&](char c) { return matcher.step(to, c); });
+    };
+    constraint_.start(rules);
+    Ids wrong;
+    for (const Json& next : tokens.array()) {
+      const TokenMask* mask = constraint_.allowed();
+      for (int32_t id = 0; id < size_; ++id) {
+        auto after = state;
+        if (!tokenizer_.is_control(id) && mask->allows(id) != feed(after, id)) wrong.push_back(id);
+      }
+      constraint_.accept(next.integer());
+      feed(state, next.integer());
+    }
+    return Json::array(wrong.begin(), wrong.end());
+  }
+
   // The reply of a model with random logits, or null if it does not end. Ever more often, the model
   // favours the tokens of a random phrase: chance alone would never spell a required key.
   Json sample(const ReplyRules& rules, const std::vector<Json>& phrases) {
@@ -123,6 +147,7 @@ class Driver {
   }
 
  private:
+  const Tokenizer& tokenizer_;
   const int32_t size_, stop_;
   Constraint constraint_;
   Sampler sampler_;
@@ -139,9 +164,13 @@ void serve(const char* tables_path, int32_t stop) {
     const ReplyRules rules = read_rules(request);
     Json answer;
     try {
-      const Json* tokens = request.find("follow");
-      answer =
-          tokens ? driver.follow(rules, *tokens) : driver.sample(rules, request["phrases"].array());
+      if (const Json* tokens = request.find("follow")) {
+        answer = driver.follow(rules, *tokens);
+      } else if (const Json* audited = request.find("audit")) {
+        answer = driver.audit(rules, *audited);
+      } else {
+        answer = driver.sample(rules, request["phrases"].array());
+      }
     } catch (const Error& error) {
       answer = error.what();
     }

@@ -89,9 +89,8 @@ void Branch::add_gaps(uint32_t types, std::vector<Gap>& gaps) const {
       if (gap.types & types) gaps.push_back(gap);
     }
   }
-  for (const Clause::Negation& negation : negations) {
-    gaps.push_back(
-        {negation.keyword, "the whole schema fits no value, or has too many alternatives"});
+  for (const Json* keyword : left_out) {
+    gaps.push_back({keyword, "the whole schema fits no value, or has too many alternatives"});
   }
 }
 

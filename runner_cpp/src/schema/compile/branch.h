@@ -38,7 +38,7 @@ class Branch {
   uint32_t types() const { return types_; }
   const Json* value() const { return value_; }
   Count count(Count Clause::* field) const;
-  // Those of its clauses for values of `types`, and one for each negation that is left.
+  // Those of its clauses for values of `types`, and one for each keyword that is left out.
   void add_gaps(uint32_t types, std::vector<Gap>& gaps) const;
 
   // Integers, unless the types include fractions. What cannot be enforced goes to `gaps`.
@@ -57,6 +57,8 @@ class Branch {
   // Not yet applied.
   std::vector<const Clause::Choice*> choices;
   std::vector<Clause::Negation> negations;
+  // Keywords that are not applied in full, as the options are not exact.
+  std::vector<const Json*> left_out;
 
  private:
   Workspace* workspace_;

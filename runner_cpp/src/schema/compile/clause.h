@@ -52,8 +52,11 @@ using Clauses = std::vector<const Clause*>;
 // A `keyword` is the part of the schema to name if something cannot be enforced.
 struct Clause {
   struct Choice {
+    enum Kind { kAnyOf, kOneOf, kCondition };  // the last for `if` and dependencies
+
     Clauses options;
-    const Json* one_of = nullptr;  // the keyword, if no two options may fit
+    Kind kind = kAnyOf;
+    const Json* keyword = nullptr;
   };
   struct Negation {
     const Clause* clause;

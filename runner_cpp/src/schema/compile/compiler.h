@@ -11,10 +11,13 @@
 
 namespace qnn_llama::schema {
 
+// A unit of work is about one pointer copied, or 16 bytes kept.
+constexpr size_t kMaxWork = 4'000'000;
+
 struct CompileOptions {
   bool is_arguments;
-  // Without this, nothing is negated, so `oneOf` is as `anyOf`. And a part of the schema that no
-  // value fits takes any value of its type.
+  // Without this, `oneOf` is as `anyOf`, and `not`, `if` and dependencies are left out. And a part
+  // of the schema that no value fits takes any value of its type.
   bool exact;
   Automata& automata;
   size_t& work;  // the effort is added to it
@@ -27,8 +30,7 @@ struct TooManyAlternatives : Error {
 };
 
 // Appends the node of the values that fit `schema`, and then those of their parts. Returns a line
-// for each part of it that is not enforced. Throws TooManyAlternatives once the work passes a
-// bound.
+// for each part of it that is not enforced. Throws TooManyAlternatives beyond kMaxWork.
 std::vector<std::string> compile(const Json& schema, const CompileOptions& options,
                                  std::vector<std::vector<Shape>>& nodes);
 

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/bytes.h"
 #include "base/error.h"
 
 namespace qnn_llama::schema {
 namespace {
+
+constexpr size_t kMaxUriBytes = 1024;  // a longer id is ignored
 
 // Whether all of `text` is a number.
 bool read_number(std::string_view text, int base, size_t& number) {
@@ -44,59 +47,58 @@ std::string_view id_of(const Json& part) {
   return {};
 }
 
-// An address and a relative reference to it both end in this.
-std::string_view file_name(std::string_view address) {
-  address = address.substr(0, address.find('#'));
-  return address.substr(address.rfind('/') + 1);
+// The URI that `reference` means in a schema whose own is `base`, without its fragment.
+std::string resolved(std::string_view base, std::string_view reference) {
+  reference = reference.substr(0, reference.find('#'));
+  if (reference.empty()) return std::string(base);
+  if (reference.find(':') < reference.find('/')) return std::string(reference);
+  const size_t host = base.find("//");
+  const size_t path = host == base.npos ? 0 : std::min(base.find('/', host + 2), base.size());
+  std::string uri(base.substr(0, reference[0] == '/' ? path : std::max(path, base.rfind('/') + 1)));
+  if (reference[0] != '/' && path > 0 && uri.size() == path) uri += '/';
+  for (; starts_with(reference, "../"); reference.remove_prefix(3)) {
+    if (uri.size() > path + 1) uri.resize(uri.rfind('/', uri.size() - 2) + 1);
+  }
+  return uri += reference.substr(starts_with(reference, "./") ? 2 : 0);
 }
 
 }  // namespace
 
-void Document::index(const Json& part) {
-  if (!part.is_array() && !part.is_object()) return;
-  if (const std::string_view id = id_of(part); !id.empty()) {
-    names_.emplace(id[0] == '#' ? id : id.substr(0, id.find('#')), &part);
-    if (id[0] != '#') names_.emplace(file_name(id), &part);
+void Document::index(const Json& part, const Json* parent, const std::string* base) {
+  const std::string_view id = id_of(part);
+  if (!parent || (!id.empty() && base->size() + id.size() <= kMaxUriBytes)) {
+    base = &names_.emplace(resolved(*base, id.substr(0, kMaxUriBytes)), &part).first->first;
+    if (const size_t hash = id.find('#'); hash != id.npos)
+      names_.emplace(cat(*base, id.substr(hash)), &part);
   }
+  parts_[&part] = {parent, base};
+  if (!part.is_array() && !part.is_object()) return;
   for (const Json& child : part.is_array() ? part.array() : part.members()) {
-    if (child.key() == "$anchor" && child.is_string()) names_.emplace("#" + child.string(), &part);
-    parents_[&child] = &part;
-    index(child);
+    if (child.key() == "$anchor" && child.is_string())
+      names_.emplace(*base + "#" + child.string(), &part);
+    index(child, &part, base);
   }
 }
 
-const Json* Document::parent(const Json& part) {
-  if (parents_.empty()) index(root_);
-  return &part == &root_ ? nullptr : parents_.at(&part);
+const Document::Part& Document::about(const Json& part) {
+  const std::string no_base;
+  if (parts_.empty()) index(root_, nullptr, &no_base);
+  return parts_.at(&part);
 }
 
 const Json* Document::target(const Json& reference) {
-  const std::string_view text = reference.string();
-  const std::string_view address = text.substr(0, text.find('#')),
-                         fragment = text.substr(address.size());
-  const Json* around = parent(reference);
-  if (!address.empty()) {
-    auto named = names_.find(address);
-    if (named == names_.end() && address.find(':') == address.npos)
-      named = names_.find(file_name(address));
-    return named == names_.end() ? nullptr : inside(*named->second, fragment);
-  }
-  // A pointer starts at the nearest schema with an id. Many generators mean the root all the same.
-  for (; around != &root_; around = parent(*around)) {
-    if (file_name(id_of(*around)).empty()) continue;
-    if (const Json* found = inside(*around, fragment)) return found;
-  }
-  return inside(root_, fragment);
+  const Json* found = find(*about(reference).base, reference.string());
+  // Many generators write ids in every part, and still refer to everything from the root.
+  return found ? found : find(*about(root_).base, reference.string());
 }
 
-// `fragment` is empty, or # and then an anchor or a JSON Pointer.
-const Json* Document::inside(const Json& resource, std::string_view fragment) const {
-  if (fragment.size() > 1 && fragment[1] != '/') {
-    const auto named = names_.find(fragment);
-    return named == names_.end() ? nullptr : named->second;
-  }
-  const Json* found = &resource;
-  for (size_t slash = 1; found && slash < fragment.size();) {
+const Json* Document::find(const std::string& base, std::string_view reference) const {
+  const std::string_view fragment =
+      reference.substr(std::min(reference.find('#'), reference.size()));
+  const bool is_anchor = fragment.size() > 1 && fragment[1] != '/';
+  const auto named = names_.find(resolved(base, reference).append(is_anchor ? fragment : ""));
+  const Json* found = named == names_.end() ? nullptr : named->second;
+  for (size_t slash = 1; found && !is_anchor && slash < fragment.size();) {
     const size_t end = std::min(fragment.find('/', slash + 1), fragment.size());
     found = child(*found, fragment.substr(slash + 1, end - slash - 1));
     slash = end;
@@ -105,7 +107,7 @@ const Json* Document::inside(const Json& resource, std::string_view fragment) co
 }
 
 std::string Document::place(const Json& part) {
-  const Json* above = parent(part);
+  const Json* above = about(part).parent;
   if (!above) return "#";
   return place(*above) + "/" +
          (above->is_array() ? cat(&part - above->array().data()) : part.key());

@@ -20,14 +20,19 @@ class Document {
   std::string place(const Json& part);
 
  private:
-  void index(const Json& part);
-  const Json* parent(const Json& part);
-  const Json* inside(const Json& resource, std::string_view fragment) const;
+  struct Part {
+    const Json* parent;
+    const std::string* base;  // the URI of the nearest schema with an id, in names_
+  };
+
+  void index(const Json& part, const Json* parent, const std::string* base);
+  const Part& about(const Json& part);
+  const Json* find(const std::string& base, std::string_view reference) const;
 
   const Json& root_;
   // These are filled when they are first needed.
-  std::unordered_map<const Json*, const Json*> parents_;
-  std::map<std::string, const Json*, std::less<>> names_;  // ids, and anchors after a #
+  std::unordered_map<const Json*, Part> parts_;
+  std::map<std::string, const Json*> names_;  // the URIs of ids and anchors
 };
 
 }  // namespace qnn_llama::schema

@@ -50,11 +50,11 @@ class Negator {
   void fail_combination() {
     for (const Clause* part : clause_.all) ways_.push_back(negated(part));
     for (const Clause::Negation& negation : clause_.negations) ways_.push_back(negation.clause);
-    for (const auto& [options, one_of] : clause_.choices) {
+    for (const auto& [options, kind, keyword] : clause_.choices) {
       workspace_.charge(options.size());
       Clause& none = way(kAllTypes);
       for (const Clause* option : options) none.negations.push_back({option, keyword_});
-      for (size_t i = 0; one_of && i < options.size(); ++i) {
+      for (size_t i = 0; kind == Clause::Choice::kOneOf && i < options.size(); ++i) {
         for (size_t j = 0; j < i; ++j) way(kAllTypes).all = {options[j], options[i]};
       }
     }

@@ -8,6 +8,8 @@
 namespace qnn_llama::schema {
 namespace {
 
+using Choice = Clause::Choice;
+
 constexpr int kMaxHops = 64;
 
 [[noreturn]] void fail(const std::string& reason) { throw Error(Code::kInvalidArgument, reason); }
@@ -19,7 +21,8 @@ const std::vector<Json>& members_of(const Json& keyword) {
 
 // Whether other schemas apply to the same value as this one.
 bool is_combined(const Json& schema) {
-  for (const char* key : {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}) {
+  for (const char* key : {"$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "if",
+                          "dependentSchemas"}) {
     if (schema.find(key)) return true;
   }
   return false;
@@ -106,7 +109,8 @@ class Reader {
     } else if (key == "allOf") {
       for (const Clause* part : clauses_of(keyword)) clause.all.push_back(part);
     } else if (key == "anyOf" || key == "oneOf") {
-      clause.choices.push_back({clauses_of(keyword), key == "oneOf" ? &keyword : nullptr});
+      clause.choices.push_back(
+          {clauses_of(keyword), key == "oneOf" ? Choice::kOneOf : Choice::kAnyOf, &keyword});
     } else if (key == "not") {
       clause.negations.push_back({clause_of(keyword), &keyword});
     } else if (key == "if") {
@@ -128,7 +132,7 @@ class Reader {
     unmet.negations = {{clause_of(condition), &condition}};
     if (then) met.all.push_back(clause_of(*then));
     if (otherwise) unmet.all.push_back(clause_of(*otherwise));
-    clause.choices.push_back({{&met, &unmet}});
+    clause.choices.push_back({{&met, &unmet}, Choice::kCondition, &condition});
   }
 
   bool read_of_array(const Json& schema, const Json& keyword, Clause& clause) {
@@ -211,7 +215,7 @@ class Reader {
     } else {
       present.all = {clause_of(dependency)};
     }
-    clause.choices.push_back({{&absent, &present}});
+    clause.choices.push_back({{&absent, &present}, Choice::kCondition, &dependency});
   }
 
   const Clause* constant(const Json& value) {
@@ -247,7 +251,7 @@ class Reader {
     };
     for (const Clause*& part : clause.all) follow(part);
     for (Clause::Negation& negation : clause.negations) follow(negation.clause);
-    for (Clause::Choice& choice : clause.choices) {
+    for (Choice& choice : clause.choices) {
       for (const Clause*& option : choice.options) follow(option);
     }
     open_.pop_back();

@@ -1,5 +1,6 @@
 #include "schema/compile/splitter.h"
 
+#include <set>
 #include <utility>
 
 #include "schema/compile/negation.h"
@@ -7,21 +8,33 @@
 namespace qnn_llama::schema {
 namespace {
 
+using Choice = Clause::Choice;
+
 constexpr int kLevelsToLookAt = 6;
 
-template <typename T>
-T take_first(std::vector<T>& list) {
-  const T first = list.front();
-  list.erase(list.begin());
-  return first;
+// As in a `oneOf` that gives each value of an enum a title.
+bool are_distinct_constants(const Clauses& options) {
+  std::set<std::string_view> strings;
+  std::set<double> numbers;
+  return std::all_of(options.begin(), options.end(), [&](const Clause* option) {
+    const Json* value = option->value;
+    return value && (value->is_string() ? strings.insert(value->string()).second
+                                        : numbers.insert(value->number()).second);
+  });
 }
 
 }  // namespace
 
 std::vector<Branch> Splitter::split(const Clauses& clauses) {
-  Branch branch(workspace_);
-  for (const Clause* clause : clauses) branch.add(clause);
-  return split(std::move(branch), /*with_negations=*/workspace_.options.exact);
+  Branch whole(workspace_);
+  for (const Clause* clause : clauses) whole.add(clause);
+  const bool exact = workspace_.options.exact;
+  std::vector<Branch> branches = split(std::move(whole), /*with_negations=*/exact);
+  for (Branch& branch : branches) {
+    for (const Clause::Negation& negation : branch.negations)
+      branch.left_out.push_back(negation.keyword);
+  }
+  return branches;
 }
 
 // Choices go first. Most negations then rule out nothing that the branch allows, and are dropped:
@@ -33,45 +46,44 @@ std::vector<Branch> Splitter::split(Branch first, bool with_negations) {
     open.pop_back();
     if (!branch.types()) continue;
     if (!branch.choices.empty()) {
-      const Clause::Choice* choice = take_first(branch.choices);
-      choose(branch, *choice, open);
-      continue;
-    }
-    if (!with_negations || branch.negations.empty()) {
-      done.push_back(std::move(branch));
-      continue;
-    }
-    const Clause::Negation negation = branch.negations.back();
-    branch.negations.pop_back();
-    if (may_also_fit(branch, *negation.clause)) {
-      choose(branch, {ways_to_fail(negation, branch, *this, workspace_)}, open);
+      const Choice* choice = branch.choices.front();
+      branch.choices.erase(branch.choices.begin());
+      // Without this look, a row of choices that exclude each other would multiply.
+      if (possible_types(branch)) choose(std::move(branch), *choice, open);
+    } else if (with_negations && !branch.negations.empty()) {
+      const Clause::Negation negation = branch.negations.back();
+      branch.negations.pop_back();
+      if (may_also_fit(branch, *negation.clause)) {
+        const Choice ways = {ways_to_fail(negation, branch, *this, workspace_)};
+        choose(std::move(branch), ways, open);
+      } else {
+        open.push_back(std::move(branch));
+      }
     } else {
-      open.push_back(std::move(branch));
+      done.push_back(std::move(branch));
     }
   }
   return done;
 }
 
-void Splitter::choose(const Branch& branch, const Clause::Choice& choice,
-                      std::vector<Branch>& open) {
+void Splitter::choose(Branch branch, const Choice& choice, std::vector<Branch>& open) {
   const Clauses& options = choice.options;
+  workspace_.charge(options.size());
+  bool must_exclude = choice.kind == Choice::kOneOf && !are_distinct_constants(options);
+  if (!workspace_.options.exact && (must_exclude || choice.kind == Choice::kCondition)) {
+    branch.left_out.push_back(choice.keyword);
+    if (choice.kind == Choice::kCondition) return open.push_back(std::move(branch));
+    must_exclude = false;
+  }
   for (size_t i = options.size(); i-- > 0;) {
-    workspace_.charge(1);
     if (!(branch.types() & options[i]->types)) continue;
     workspace_.charge(8 + branch.clauses().size() + branch.choices.size() +
-                      branch.negations.size());
+                      branch.negations.size() + branch.left_out.size() +
+                      (must_exclude ? options.size() : 0));
     Branch& chosen = open.emplace_back(branch);
     chosen.add(options[i]);
-    if (!choice.one_of) continue;
-    if (!workspace_.options.exact) {  // one stands for all, as none is applied
-      if (options.size() > 1) chosen.negations.push_back({options[i == 0], choice.one_of});
-      continue;
-    }
-    workspace_.charge(options.size());
-    for (size_t other = 0; other < options.size(); ++other) {
-      const Json *own = options[i]->value, *theirs = options[other]->value;
-      const bool differs = own && theirs && !same_scalar(*own, *theirs);
-      if (other != i && !differs) chosen.negations.push_back({options[other], choice.one_of});
+    for (size_t other = 0; must_exclude && other < options.size(); ++other) {
+      if (other != i) chosen.negations.push_back({options[other], choice.keyword});
     }
   }
 }

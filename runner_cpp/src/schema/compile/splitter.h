@@ -12,8 +12,7 @@ class Splitter {
  public:
   explicit Splitter(Workspace& workspace) : workspace_(workspace) {}
 
-  // A value fits all of `clauses` if it fits one of these. They keep their negations if the
-  // options are not exact.
+  // A value fits all of `clauses` if it fits one of these.
   std::vector<Branch> split(const Clauses& clauses);
 
   // These may count a value that does not exist, since they look only a few levels into it.
@@ -22,7 +21,7 @@ class Splitter {
 
  private:
   std::vector<Branch> split(Branch branch, bool with_negations);
-  void choose(const Branch& branch, const Clause::Choice& choice, std::vector<Branch>& open);
+  void choose(Branch branch, const Clause::Choice& choice, std::vector<Branch>& open);
   bool may_also_fit(const Branch& branch, const Clause& clause);
   bool any_has_value(const std::vector<Branch>& branches);
   bool may_be_array(const Branch& branch);

@@ -13,7 +13,6 @@ class Workspace {
  public:
   explicit Workspace(const CompileOptions& options) : options(options) { never_.types = 0; }
 
-  // A unit is about one pointer copied, or 16 bytes kept.
   void charge(size_t units) {
     if ((options.work += units) > kMaxWork) throw TooManyAlternatives();
   }
@@ -43,8 +42,6 @@ class Workspace {
   const CompileOptions options;
 
  private:
-  static constexpr size_t kMaxWork = 4'000'000;
-
   std::deque<Clause> clauses_;
   Clause always_, never_;
   std::map<const Clause*, const Clause*> negations_;

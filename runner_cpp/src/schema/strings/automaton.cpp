@@ -9,7 +9,7 @@
 namespace qnn_llama::schema {
 namespace {
 
-constexpr size_t kStepsOfOne = 2'000'000, kStepsOfAll = 16'000'000;
+constexpr size_t kStepsOfOne = 2'000'000, kStepsOfAll = 10'000'000;
 
 }  // namespace
 
@@ -95,7 +95,7 @@ void Automaton::measure() {
   for (size_t i = 0; i < queue.size(); ++i) {
     for (const State source : sources[queue[i]]) {
       if (shortest_[source] != kUnbounded) continue;
-      shortest_[source] = shortest_[queue[i]] + 1;
+      most_room_needed_ = shortest_[source] = shortest_[queue[i]] + 1;
       queue.push_back(source);
     }
   }

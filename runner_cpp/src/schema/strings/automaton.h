@@ -44,6 +44,9 @@ class Automaton {
     return shortest_[state] <= room && shortest_[state] != kUnbounded;
   }
 
+  // No state needs more room than this to end.
+  uint32_t most_room_needed() const { return most_room_needed_; }
+
   // Cuts `range` into parts that each lead to one state, until `test(part, state)` holds for one.
   template <typename Test>
   bool any_step(State state, Range range, Test test) const {
@@ -70,6 +73,7 @@ class Automaton {
   size_t width_ = 0;
   std::vector<State> table_;
   std::vector<uint32_t> shortest_;  // characters to the nearest end; kUnbounded if there is none
+  uint32_t most_room_needed_ = 0;
 };
 
 // Makes each of a request's automata once, within one budget.

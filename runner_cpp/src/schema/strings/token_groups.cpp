@@ -10,11 +10,25 @@ namespace {
 
 using State = Automaton::State;
 
-// Below these it is faster to run each token.
-constexpr size_t kSmallGroup = 16;
-// A search for a reach gives up beyond these.
-constexpr uint32_t kLongTail = 20;
-constexpr size_t kManyStates = 16;
+constexpr size_t kSmallGroup = 16;    // below this, it is faster to run each token
+constexpr size_t kLargeGroup = 1000;  // from this on, it is faster to add a whole mask
+constexpr uint32_t kLongTail = 16;    // the search for a reach gives up beyond this,
+constexpr size_t kManyStates = 32;    // or this
+constexpr size_t kResults = 16;
+
+// Patterns tend to treat spaces and line ends apart, and few tokens have one beyond ASCII.
+CharSet without_rare_spaces(CharSet set) {
+  set.insert(set.end(), {{0xA1, 0x167F},
+                         {0x1681, 0x1FFF},
+                         {0x200B, 0x2027},
+                         {0x202A, 0x202E},
+                         {0x2030, 0x205E},
+                         {0x2060, 0x2FFF},
+                         {0x3001, 0xD7FF},
+                         {0xE000, 0xFEFE},
+                         {0xFF00, 0x10FFFF}});
+  return set;
+}
 
 // A tail belongs to the first that holds it.
 const std::vector<CharSet>& alphabets() {
@@ -30,9 +44,9 @@ const std::vector<CharSet>& alphabets() {
       {{0x4E00, 0x9FA5}},  // Chinese characters
       {{0xAC00, 0xD7A3}},  // Hangul
       {{0x100, 0x167F}},   // most other scripts
-      {{0x80, 0xD7FF}, {0xE000, 0x10FFFF}},
+      without_rare_spaces({}),
       {{'A', 'Z'}, {'a', 'z'}, {0xC0, 0x167F}, {0x1E00, 0x1EFF}},  // words with accents
-      {{' ', 0xD7FF}, {0xE000, 0x10FFFF}},
+      without_rare_spaces({{' ', '~'}}),
   };
   return all;
 }
@@ -44,20 +58,23 @@ size_t alphabet_of(std::u32string_view tail) {
   return std::find_if(alphabets().begin(), alphabets().end(), holds_tail) - alphabets().begin();
 }
 
-// None if there is an escape, or the last character is unfinished.
+// None if there is an escape, a character of no alphabet, or an unfinished one.
 std::optional<std::u32string> plain_text(std::string_view bytes) {
   std::u32string text;
   Character character;
   for (const char byte : bytes) {
-    if (byte == '\\') return std::nullopt;
-    if (character.feed(byte) && character.whole()) text += character.value();
+    if (byte == '\\' || !character.feed(byte)) return std::nullopt;
+    if (!character.whole()) continue;
+    if (!contains(alphabets().back(), character.value())) return std::nullopt;
+    text += character.value();
   }
   return character.whole() ? std::optional(text) : std::nullopt;
 }
 
 }  // namespace
 
-TokenGroups::TokenGroups(const Tokenizer& tokenizer, int size, const Vocabulary& vocabulary) {
+TokenGroups::TokenGroups(const Tokenizer& tokenizer, int size, const Vocabulary& vocabulary)
+    : none_(size), results_(kResults, {nullptr, 0, 0, none_}) {
   std::vector<TokenTrie::Token> others;
   std::map<std::pair<char32_t, size_t>, size_t> places;  // in groups_
   for (int32_t id = 0; id < size; ++id) {
@@ -71,18 +88,45 @@ TokenGroups::TokenGroups(const Tokenizer& tokenizer, int size, const Vocabulary&
     const auto tail = std::u32string_view(*text).substr(head ? 1 : 0);
     const size_t alphabet = alphabet_of(tail);
     const auto [place, is_new] = places.try_emplace({head, alphabet}, groups_.size());
-    if (is_new) groups_.push_back({head, alphabet, 0, {}});
+    if (is_new) groups_.push_back({head, alphabet, 0, {}, {}});
     Group& group = groups_[place->second];
     ++group.size;
     group.rows.resize(std::max(group.rows.size(), tail.size() + 1));
     group.rows[tail.size()].ids.push_back(id);
     group.rows[tail.size()].tails += tail;
   }
+  for (Group& group : groups_) {
+    if (group.size < kLargeGroup) continue;
+    group.short_tokens = none_;
+    for (size_t length = 0; length < group.rows.size() && length <= kLongTail; ++length) {
+      for (const int32_t id : group.rows[length].ids) group.short_tokens->allow(id);
+    }
+  }
   ungrouped_ = TokenTrie(std::move(others));
   reaches_.reserve(groups_.size());
 }
 
-void TokenGroups::allow(const Automaton& automaton, State start, uint32_t room, TokenMask& mask) {
+void TokenGroups::forget() {
+  for (Result& result : results_) result.automaton = nullptr;
+}
+
+void TokenGroups::allow(const Automaton& automaton, State state, uint32_t room, TokenMask& mask) {
+  room = std::min(room, automaton.most_room_needed() + Vocabulary::kLongest);  // more is the same
+  const auto is_it = [&](const Result& result) {
+    return result.automaton == &automaton && result.state == state && result.room == room;
+  };
+  const auto found = std::find_if(results_.begin(), results_.end() - 1, is_it);
+  std::rotate(results_.begin(), found, found + 1);
+  Result& result = results_.front();
+  if (!is_it(result)) {
+    result.automaton = &automaton, result.state = state, result.room = room;
+    result.tokens = none_;
+    find(automaton, state, room, result.tokens);
+  }
+  mask.allow(result.tokens);
+}
+
+void TokenGroups::find(const Automaton& automaton, State start, uint32_t room, TokenMask& mask) {
   reaches_.clear();
   if (room == 0) return;
   for (const Group& group : groups_) {
@@ -91,7 +135,12 @@ void TokenGroups::allow(const Automaton& automaton, State start, uint32_t room, 
     if (!automaton.can_end(state, left)) continue;
     const Reach known = group.size < kSmallGroup ? Reach{state, left, group.alphabet, 0, left}
                                                  : reach(automaton, state, left, group.alphabet);
-    for (uint32_t length = 0; length < group.rows.size() && length <= known.possible; ++length) {
+    uint32_t length = 0;
+    if (group.short_tokens && known.sure >= kLongTail) {
+      mask.allow(*group.short_tokens);
+      length = kLongTail + 1;
+    }
+    for (; length < group.rows.size() && length <= known.possible; ++length) {
       const Row& row = group.rows[length];
       if (length <= known.sure) {
         for (const int32_t id : row.ids) mask.allow(id);
@@ -139,12 +188,8 @@ TokenGroups::Reach TokenGroups::reach(const Automaton& automaton, State state, u
     if (all_fit) reach.sure = length;
     std::sort(next_states_.begin(), next_states_.end());
     // States that lead to themselves go on so, as long as there is room.
-    const auto has_room = [&](State s) {
-      return automaton.can_end(s, room - Vocabulary::kLongest);
-    };
-    if (next_states_ == states_ && room >= Vocabulary::kLongest &&
-        std::all_of(states_.begin(), states_.end(), has_room)) {
-      if (all_fit) reach.sure = Vocabulary::kLongest;
+    if (next_states_ == states_ && room >= kLongTail + automaton.most_room_needed()) {
+      if (all_fit) reach.sure = room - automaton.most_room_needed();
       break;
     }
     states_.swap(next_states_);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,8 +22,11 @@ class TokenGroups {
 
   // Allows the grouped tokens after which the string can end, within `room` characters from here.
   void allow(const Automaton& automaton, Automaton::State state, uint32_t room, TokenMask& mask);
+  // The latest results are kept, by their automaton's address. Call this once that may be reused.
+  void forget();
 
-  // The other tokens that stay within a string: those with an escape or a part of a character.
+  // The other tokens that stay within a string: those with an escape, a rare space or a part of a
+  // character.
   const TokenTrie& ungrouped() const { return ungrouped_; }
 
  private:
@@ -35,7 +39,8 @@ class TokenGroups {
     char32_t head;  // 0 for the tokens that start beyond ASCII, which are all tail
     size_t alphabet;
     size_t size;
-    std::vector<Row> rows;  // by length
+    std::vector<Row> rows;                  // by length
+    std::optional<TokenMask> short_tokens;  // of a large group, so that they are allowed at once
   };
   // From a state, all tails of an alphabet up to `sure` characters fit, and none over `possible`.
   struct Reach {
@@ -45,11 +50,21 @@ class TokenGroups {
     uint32_t sure, possible;
   };
 
+  struct Result {
+    const Automaton* automaton;
+    Automaton::State state;
+    uint32_t room;
+    TokenMask tokens;
+  };
+
+  void find(const Automaton& automaton, Automaton::State state, uint32_t room, TokenMask& mask);
   Reach reach(const Automaton& automaton, Automaton::State state, uint32_t room, size_t alphabet);
 
   std::vector<Group> groups_;
   TokenTrie ungrouped_;
-  std::vector<Reach> reaches_;  // those of the mask at hand
+  const TokenMask none_;
+  std::vector<Result> results_;  // the latest first
+  std::vector<Reach> reaches_;   // those of the mask at hand
   std::vector<Automaton::State> states_, next_states_;
 };
 
