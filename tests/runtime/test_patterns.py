@@ -150,7 +150,7 @@ def test_masks_from_groups_of_tokens_equal_those_from_each_token(tmp_path):
     tokenizer.add_tokens(["q" + "".join(rng.choices("abfoz", k=n % 24 + 1)) for n in range(2000)])
     driver = Driver(tokenizer, tmp_path)
     text = "quick brown é 한 😀\u2028 1"
-    patterns = ["^.*\\s\\d$", "^((?!foo)[^/])*$", r"^(\S+\s*){1,7}$", "^[a-z]{1,18} ", r"\b1"]
+    patterns = [r"^.*\s+\d$", "^((?!foo)[^/])*$", r"^(\S+\s*){1,7}$", "^[a-z]{1,18} ", r"\b1"]
     strings = [
         {"pattern": pattern, "maxLength": most} for pattern in patterns for most in (21, 999)
     ]

@@ -169,6 +169,7 @@ NAMED = {"$id": "/a/name.json", "$ref": "#/$defs/s", "$defs": {"s": STRING}}
         ({"items": {"$id": "item", **ref("s")}, "$defs": {"s": STRING}}, ['[""]'], ["[1]"]),
         (
             {
+                "type": "object",
                 "required": ["kind"],
                 "allOf": [
                     {
