@@ -141,11 +141,19 @@ class Constraint::Reply {
       state_.json.for_each_pattern([&](const auto& pattern, auto state, uint32_t room) {
         groups_->allow(pattern, state, room, mask_);
       });
+      if (state_.json.has_scarce_keys()) forbid_taken_keys();
       walk(groups_->ungrouped(), state_);
     }
     State listed = state_;
     listed.json.keep_only_words();
     walk(vocabulary_.text, listed);
+  }
+
+  void forbid_taken_keys() {
+    states_[0] = state_;
+    const auto step = [this](State& state, uint8_t byte) { return matcher_.step(state, byte); };
+    const auto is_safe = [](const State& state) { return !state.json.has_scarce_keys(); };
+    vocabulary_.text.prune(states_.data(), step, is_safe, mask_);
   }
 
   void walk(const schema::TokenTrie& tokens, const State& from) {

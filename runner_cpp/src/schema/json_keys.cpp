@@ -173,11 +173,19 @@ bool JsonMatcher::is_scarce(const State& s, const Shape& object,
   });
 }
 
-bool JsonMatcher::starts_taken_key(const State& s) const {
-  const auto has_one = [&](const Thread& thread) {
-    return !taken_keys(s, *thread.shape, view(s.text)).empty();
+// Whether a taken key goes on from the one at hand with the character that is being read.
+bool JsonMatcher::follows_taken_key(const State& s) const {
+  const auto is_next = [&](std::u32string_view rest) {
+    if (rest.empty()) return false;
+    if (s.character.whole()) return rest[0] == s.character.value();
+    const auto [some, others] = s.character.ranges();
+    return contains({some}, rest[0]) || contains({others}, rest[0]);
   };
-  return std::any_of(threads_.begin() + s.threads.begin, threads_.begin() + s.threads.end, has_one);
+  for (uint32_t i = s.threads.begin; i < s.threads.end; ++i) {
+    const Keys rests = taken_keys(s, *threads_[i].shape, view(s.text));
+    if (std::any_of(rests.begin(), rests.end(), is_next)) return true;
+  }
+  return false;
 }
 
 // Whether the key at hand can go on with a character of this range, and end as a new one.

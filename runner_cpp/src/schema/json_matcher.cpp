@@ -14,8 +14,7 @@ bool JsonMatcher::State::after_separator() const {
 }
 
 bool JsonMatcher::State::in_open_string() const {
-  return in_string() && character.whole() && !keys_are_scarce &&
-         (free_characters() > 0 || has_patterns());
+  return in_string() && character.whole() && (free_characters() > 0 || has_patterns());
 }
 
 JsonMatcher::JsonMatcher(const Schema& schema)

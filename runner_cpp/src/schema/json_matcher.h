@@ -59,7 +59,7 @@ class JsonMatcher {
     Character character;
     Number number;
     Phase phase = kBeforeValue;
-    bool keys_are_scarce = false;  // a thread may lead to none but keys that are taken
+    bool keys_are_scarce = false;
     uint16_t spaces = 0;
 
     uint32_t length() const { return text.end - text.begin; }
@@ -85,6 +85,8 @@ class JsonMatcher {
         visit(*thread.pattern, thread.state, thread.max - length());
       }
     }
+    // Whether some text of those patterns leads to none but keys that are taken.
+    bool has_scarce_keys() const { return phase == kKey && keys_are_scarce; }
     void keep_only_words() { room = 0, threads = {}; }
   };
 
@@ -139,7 +141,7 @@ class JsonMatcher {
                                               std::u32string_view start) const;
   bool can_start(const State& s, const Shape& object, const Shape::KeyGroup& group) const;
   bool is_scarce(const State& s, const Shape& object, const Shape::KeyGroup& group) const;
-  bool starts_taken_key(const State& s) const;
+  bool follows_taken_key(const State& s) const;
   bool leads_to_new_key(const State& s, const Thread& thread, Character::Range next) const;
 
   // json_scalars.cpp

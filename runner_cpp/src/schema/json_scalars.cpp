@@ -34,6 +34,7 @@ bool JsonMatcher::begin_scalar(State& s, Phase phase) {
 bool JsonMatcher::string_byte(State& s, uint8_t byte) {
   if (byte == '"' && s.character.whole()) return s.phase == kKey ? end_key(s) : end_scalar(s);
   if (!s.character.feed(byte)) return false;
+  if (s.keys_are_scarce) s.keys_are_scarce = follows_taken_key(s);
   const bool free = s.length() < s.room;
   if (!s.character.whole()) {
     const auto can_come = [&](Character::Range range) {
@@ -52,7 +53,6 @@ bool JsonMatcher::string_byte(State& s, uint8_t byte) {
            thread.pattern->can_end(thread.state, thread.max - s.length() - 1);
   });
   put<char32_t>(text_, s.text.end, value);
-  if (s.keys_are_scarce) s.keys_are_scarce = starts_taken_key(s);
   return free || matches || !s.words.empty();
 }
 

@@ -36,6 +36,20 @@ class TokenTrie {
     }
   }
 
+  // Forbids the tokens of which `step` refuses a byte, and looks no further where `is_safe` holds.
+  template <typename State, typename Step, typename IsSafe>
+  void prune(State* states, Step step, IsSafe is_safe, TokenMask& mask) const {
+    for (size_t at = 0; at + 1 < nodes_.size();) {
+      const Node& node = nodes_[at];
+      if (step(states[node.depth] = states[node.depth - 1], node.byte)) {
+        at = is_safe(states[node.depth]) ? node.end : at + 1;
+        continue;
+      }
+      at = node.end;
+      for (uint32_t i = node.first_id; i < nodes_[at].first_id; ++i) mask.forbid(ids_[i]);
+    }
+  }
+
   // The longest token that starts `text`; one without bytes if there is none.
   Token longest(std::string_view text) const;
 

@@ -96,8 +96,11 @@ class Reader {
   bool read_combination(const Json& schema, const Json& keyword, Clause& clause) {
     const std::string& key = keyword.key();
     if (key == "const") {
-      clause.all.push_back(constant(keyword));
-      clause.value = clause.all.back()->value;  // so that oneOf sees at once that two differ
+      // A scalar stays in the clause itself, where oneOf sees at once that two differ.
+      const Clause* value = constant(keyword);
+      clause.types &= value->types;
+      clause.value = value->value;
+      if (keyword.is_array() || keyword.is_object()) clause.all.push_back(value);
     } else if (key == "enum") {
       Clauses options;
       for (const Json& value : keyword.array()) options.push_back(constant(value));
