@@ -163,7 +163,7 @@ TEST(mistral_writes_a_list_or_a_name_and_its_arguments) {
   Reader list(kList), named(kNamed);
   const std::string g = R"({"name": "g", "arguments": {}, "id": "abcDEF123"})";
   CHECK(list.reply("So[CALLS] [" + kF + ", " + g + "]") == "|So|" + kCalledF + "g{}");
-  CHECK(list.split("[CALLS][" + kF + R"(, {"name": "g)") == R"(|{"name": "g|)" + kCalledF);
+  CHECK(list.split("[CALLS][" + kF + R"(, {"name": "g)") == R"(| {"name": "g|)" + kCalledF);
   CHECK(named.reply(R"([CALLS]f[ARGS]{"x": 1.50}[CALLS]g[ARGS]{})") == "||" + kCalledF + "g{}");
   for (const std::string& bad : {"[CALLS]" + kF, "[CALLS][" + kF, std::string("[CALLS][]")}) {
     CHECK(!list.allows(bad));

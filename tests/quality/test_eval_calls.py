@@ -129,7 +129,7 @@ def test_the_float_model_keeps_to_a_requests_choice_and_limits(taught, tmp_path,
     starts = [
         (prompt_ids(ask("story")), '<tool_call>\n{"name":', 40),
         (prompt_ids(ask("story")), named, 40),
-        (prompt_ids(ask("question"), **THINK), f"not {spelt(OSLO)}</think>{named}", 150),
+        (prompt_ids(ask("question"), **THINK), f"a <tool_call> is due{named}", 150),
     ]
     for answer, (prompt, start, limit) in zip(floats[:3], starts, strict=True):
         ids = tool_tokenizer().encode(start)

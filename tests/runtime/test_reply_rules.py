@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, FormatChecker
 from schema_support import (
     AWKWARD,
     HERMES,
@@ -11,14 +11,18 @@ from schema_support import (
     LLAMA,
     NULL,
     STRING,
+    TAGS,
     THINK,
     TOOLS,
     Driver,
     allows,
+    bytewise,
     closed,
     sample,
     train_tokenizer,
 )
+
+from llm.quality.measure.written_calls import read_calls
 
 
 @pytest.fixture(scope="module")
@@ -106,3 +110,40 @@ def test_the_fixed_parts_of_a_call_are_guessed(drivers, markers):
     ids = driver.encode(call("get", {"a": 1}), controls=True)
     (answer,) = driver.ask([{"tools": TOOLS, "format": HERMES, "choice": "get", "follow": ids}])
     assert answer["held"] >= 0.6 * len(ids)
+
+
+TEXTS = [
+    "",
+    "None",
+    "Nonesuch",
+    "12",
+    "a\n</param\n",
+    'it\'s "x" \\n <b>',
+    "été 😀",
+    "the dog " * 9,
+]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [STRING, STRING | {"maxLength": 4}, STRING | {"pattern": "^[a-zN ]+$"}, {"enum": TEXTS[3:6]}],
+)
+def test_strings_that_are_not_json_get_the_masks_of_their_schema(drivers, schema):
+    driver, validator = drivers["added"], Draft202012Validator(schema)
+    rules = {"tools": {"f": closed(s=schema)}, "format": TAGS, "choice": "auto"}
+    tags = "<tool_call><function=f><parameter=s>\n{}\n</parameter></function></tool_call>"
+    for text in TEXTS:
+        replies = [tags.format(text), f"[f(s={text!r})]"]
+        cuts = [ids for r in replies for ids in (driver.encode(r), bytewise(driver, r.encode()))]
+        assert allows(driver, [(rules, ids) for ids in cuts]) == [validator.is_valid(text)] * 4, (
+            text
+        )
+
+
+def test_every_call_in_tags_of_a_random_model_fits(drivers):
+    schema = closed(s=STRING | {"maxLength": 3}, t=STRING | {"format": "date"}, n=INTEGER)
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    rules = {"tools": {"f": schema}, "format": TAGS, "choice": "f"}
+    for reply in sample(drivers["added"], [rules] * 40):
+        (made,) = read_calls(reply.decode(), TAGS, tools)
+        Draft202012Validator(schema, format_checker=FormatChecker()).validate(made["arguments"])

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 from jsonschema import Draft202012Validator
-from schema_support import CASES, HERMES, STRING, Driver, Weather, array, closed, unenforced
+from schema_support import CASES, HERMES, STRING, TAGS, Driver, Weather, array, closed, unenforced
 from text_support import real_tokenizer
 
 SENTENCE = "The quick brown fox jumps over the lazy dog"
@@ -63,6 +63,9 @@ def workloads():
     for choice, before in (("auto", "Let me look up the weather there."), ("get_weather", "")):
         rules = {"tools": tools, "format": HERMES, "choice": choice}
         yield f"128 tools, choice {choice}", [(rules, before + text)] * 10
+    rules = {"tools": {"note": closed(text=STRING)}, "format": TAGS, "choice": "auto"}
+    body = f"<function=note>\n<parameter=text>\n{SENTENCE}\n{SENTENCE}\n</parameter>\n</function>"
+    yield "a call in tags", [(rules, f"{TAGS['open']}\n{body}\n{TAGS['close']}")] * 10
 
 
 def in_order(value, schemas, root):

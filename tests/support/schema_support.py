@@ -21,6 +21,7 @@ HERMES = {
     "parallel": True,
 }
 LLAMA = {"open": "", "close": "", "arguments_key": "parameters", "parallel": False}
+TAGS = HERMES | {"syntax": "tags"}
 STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 BOOLEAN, NULL = {"type": "boolean"}, {"type": "null"}
 AWKWARD = 'a "b" \\ / \n\t\x00\x7f é 한 😀 \U0010ffff </tool_call> <|end|>'

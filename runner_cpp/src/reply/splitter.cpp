@@ -187,10 +187,11 @@ bool ReplySplitter::read_call() {
     const size_t count = calls_.size();
     fits = matcher_->step(call.state, held_[call.read]);
     if (count > 0 && calls_.size() > count) {  // a list goes on
-      held_.erase(0, std::exchange(call.read, 0));
-      call.mark_end = 0;
+      held_.erase(0, call.read + 1);
+      call.mark_end = call.read = 0;
+    } else {
+      call.read += fits;
     }
-    call.read += fits;
   }
   pass_calls();
   if (call.begun > 0 || (fits && call.state.is_call())) part_ = Part::kContent;

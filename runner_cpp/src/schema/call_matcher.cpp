@@ -18,6 +18,10 @@ constexpr std::string_view kValueEnd = "\n</parameter>";
 constexpr std::pair<std::string_view, std::string_view> kConstants[] = {
     {"True", "true"}, {"False", "false"}, {"None", "null"}};
 
+bool is_list(CallSyntax syntax) {
+  return syntax == CallSyntax::kList || syntax == CallSyntax::kPython;
+}
+
 // The start of a Python constant becomes that of JSON's. Other text stays.
 std::string_view in_json(std::string_view text) {
   for (const auto& [python, json] : kConstants) {
@@ -88,11 +92,15 @@ bool CallMatcher::step(State& s, uint8_t byte) {
       if (byte == '_' || (byte >= 'a' && byte <= 'z')) return true;
       return s.phase = kStart, step(s, byte);
     case kBeforeItem:
-      if (s.syntax == CallSyntax::kPython && byte == '{') s.syntax = CallSyntax::kList;
-      return begin_call(s) && step(s, byte);
+      if (s.syntax == CallSyntax::kPython && byte == '{') {
+        s.syntax = CallSyntax::kList;
+        begin_call(s);
+      }
+      s.phase = s.syntax == CallSyntax::kList ? kJson : kName;
+      return step(s, byte);
     case kAfterItem:
-      s.phase = byte == ']' ? kDone : kBeforeItem;
-      return byte == ']' || (byte == ',' && rules_.several);
+      s.phase = kDone;
+      return byte == ']' || (byte == ',' && rules_.several && begin_call(s));
     case kName:
       return name_byte(s, byte);
     case kBeforeKey:
@@ -112,6 +120,20 @@ bool CallMatcher::step(State& s, uint8_t byte) {
   }
 }
 
+bool CallMatcher::enter_json_string(State& s) {
+  const bool starts_text = s.phase == kBeforeValue && !could_feed(s, "{") && !could_feed(s, "[");
+  const bool in_text = s.phase == kPlainText || (s.phase == kLiteral && s.quote && !s.escaped) ||
+                       (s.phase == kKey && s.syntax == CallSyntax::kTags);
+  if (*s.expected || !(starts_text || in_text)) return false;
+  if (!s.json.in_string() && !feed(s, "\"")) return false;
+  s.phase = kJson;
+  return feed_text(s, {s.held, std::exchange(s.held_size, 0)}) && s.json.in_open_string();
+}
+
+std::string_view CallMatcher::State::delimiters() const {
+  return syntax == CallSyntax::kTags && !quote ? "\"\\>\n\t\r" : "\"\\'";
+}
+
 bool CallMatcher::start_byte(State& s, uint8_t byte) {
   if (s.syntax == CallSyntax::kTags) {
     s.expected = "function=";
@@ -121,17 +143,19 @@ bool CallMatcher::start_byte(State& s, uint8_t byte) {
     if (byte == '`' && !s.fenced) return s.expected = "``", s.phase = kLanguage, s.fenced = true;
     s.syntax = byte == '[' ? CallSyntax::kPython : CallSyntax::kObject;
   }
-  s.phase = kBeforeItem;
-  const bool is_list = s.syntax == CallSyntax::kList || s.syntax == CallSyntax::kPython;
-  return is_list ? byte == '[' : step(s, byte);
+  return is_list(s.syntax) ? byte == '[' && begin_call(s) : begin_call(s) && step(s, byte);
 }
 
 bool CallMatcher::begin_call(State& s) {
-  if (transcript_) transcript_->emplace_back();
+  if (transcript_) {
+    if (!transcript_->empty() && !transcript_->back().whole)
+      transcript_->pop_back();  // a false start
+    transcript_->emplace_back();
+  }
   json_.start(s.json, s.root);
   s.has_key = false;
   const bool is_json = s.syntax == CallSyntax::kObject || s.syntax == CallSyntax::kList;
-  s.phase = is_json ? kJson : kName;
+  s.phase = is_list(s.syntax) ? kBeforeItem : is_json ? kJson : kName;
   return is_json || feed(s, R"({"name":")");
 }
 

@@ -76,6 +76,8 @@ class CallMatcher {
     bool is_bare_object() const { return syntax == CallSyntax::kObject && !fenced; }
     // Whether the next byte goes to the JsonMatcher as it is.
     bool reads_json() const { return phase == kJson && !*expected; }
+    bool holds_text() const { return held_size > 0; }
+    std::string_view delimiters() const;  // see enter_json_string()
     // The white space that the templates write here, or 0.
     char space_in_call() const;
   };
@@ -89,6 +91,10 @@ class CallMatcher {
   void start(State& state, CallSyntax syntax, Node root);
   // After false, the state is of no use.
   bool step(State& state, uint8_t byte);
+
+  // If the state is in an open string between tags or in Python, this makes it that of the same
+  // string in JSON, which treats all bytes alike but the delimiters(). Otherwise it returns false.
+  bool enter_json_string(State& state);
 
  private:
   bool start_byte(State& s, uint8_t byte);

@@ -1,6 +1,7 @@
 #include "schema/constraint.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -41,9 +42,6 @@ class Constraint::Reply {
     if (const std::string triggers = matcher_.triggers(); triggers != triggers_) {
       triggers_ = triggers;
       triggering_ = tokens_with(triggers);
-    }
-    if (calls() && call_triggering_.empty()) {
-      call_triggering_ = tokens_with(ReplyMatcher::kCallTriggers);
     }
   }
 
@@ -99,7 +97,8 @@ class Constraint::Reply {
   std::vector<int32_t> tokens_with(std::string_view bytes) const {
     std::vector<int32_t> ids;
     for (int32_t id = 0; id < size_; ++id) {
-      if (tokenizer_.bytes(id).find_first_of(bytes) != std::string::npos) ids.push_back(id);
+      const bool has = tokenizer_.bytes(id).find_first_of(bytes) != std::string::npos;
+      if (has && !tokenizer_.is_control(id)) ids.push_back(id);
     }
     return ids;
   }
@@ -110,7 +109,7 @@ class Constraint::Reply {
   }
 
   bool takes(int32_t id) {
-    if (tokenizer_.is_control(id) && state_.in_json()) return false;
+    if (tokenizer_.is_control(id) && state_.in_value()) return false;
     if (is_silent(id)) return state_.is_free();
     State state = state_;
     const std::string_view bytes = tokenizer_.bytes(id);
@@ -120,7 +119,10 @@ class Constraint::Reply {
 
   void allow_what_fits() {
     if (state_.in_json() && state_.json.in_open_string()) {
-      allow_in_open_string();
+      allow_in_open_string(state_);
+    } else if (State json = state_; matcher_.enter_json_string(json)) {
+      allow_in_open_string(json);
+      correct_for_other_syntax();
     } else {
       mask_ = vocabulary_.within_string[0];
       walk(vocabulary_.text, state_);
@@ -131,28 +133,45 @@ class Constraint::Reply {
   }
 
   // Here too many tokens fit to follow each of them.
-  void allow_in_open_string() {
-    const uint32_t free = std::min(state_.json.free_characters(), Vocabulary::kLongest);
+  void allow_in_open_string(const State& from) {
+    const uint32_t free = std::min(from.json.free_characters(), Vocabulary::kLongest);
     mask_ = vocabulary_.within_string[free];
-    walk(vocabulary_.beyond_string, state_);
+    walk(vocabulary_.beyond_string, from);
     if (free == Vocabulary::kLongest) return;
-    if (state_.json.has_patterns()) {
+    if (from.json.has_patterns()) {
       if (!groups_) groups_.emplace(tokenizer_, size_, vocabulary_);
-      state_.json.for_each_pattern([&](const auto& pattern, auto state, uint32_t room) {
+      from.json.for_each_pattern([&](const auto& pattern, auto state, uint32_t room) {
         groups_->allow(pattern, state, room, mask_);
       });
-      if (state_.json.has_scarce_keys()) forbid_taken_keys();
-      walk(groups_->ungrouped(), state_);
+      prune(from, [](const State& state) { return !state.json.has_scarce_keys(); });
+      walk(groups_->ungrouped(), from);
     }
-    State listed = state_;
+    State listed = from;
     listed.json.keep_only_words();
     walk(vocabulary_.text, listed);
   }
 
-  void forbid_taken_keys() {
+  // A string between tags or in Python takes what JSON's does, but for the tokens that may end or
+  // escape something, and those that go on with a closing tag or a constant.
+  void correct_for_other_syntax() {
+    const std::string_view bytes = state_.delimiters();
+    if (!delimiting_.count(bytes)) delimiting_.try_emplace(bytes, tokenizer_, tokens_with(bytes));
+    const schema::TokenSet& tokens = delimiting_.at(bytes);
+    for (const int32_t id : tokens.ids) mask_.forbid(id);
+    walk(tokens.trie, state_);
     states_[0] = state_;
+    const auto holds = [this](State& state, uint8_t byte) {
+      return matcher_.step(state, byte) && state.holds_text();
+    };
+    vocabulary_.text.walk(states_.data(), holds, mask_);
+  }
+
+  // Forbids the tokens that go wrong before they reach a state that `is_safe`.
+  template <typename IsSafe>
+  void prune(const State& from, IsSafe is_safe) {
+    if (is_safe(from)) return;
+    states_[0] = from;
     const auto step = [this](State& state, uint8_t byte) { return matcher_.step(state, byte); };
-    const auto is_safe = [](const State& state) { return !state.json.has_scarce_keys(); };
     vocabulary_.text.prune(states_.data(), step, is_safe, mask_);
   }
 
@@ -162,19 +181,17 @@ class Constraint::Reply {
     tokens.walk(states_.data(), step, mask_);
   }
 
-  // In free text, only a token that ends it can go wrong. Returns whether any does.
+  // In free text, only a token that ends it can go wrong. Returns whether any may.
   bool forbid_what_misfits() {
     mask_ = vocabulary_.all;
     bool any = false;
-    const auto check = [&](const std::vector<int32_t>& ids) {
-      for (const int32_t id : ids) {
+    for (const auto* ids : {&std::as_const(triggering_), &vocabulary_.controls}) {
+      for (const int32_t id : *ids) {
         if (!takes(id)) mask_.forbid(id), any = true;
       }
-    };
-    check(triggering_);
-    check(vocabulary_.controls);
-    if (state_.may_become_call()) check(call_triggering_);
-    return any;
+    }
+    prune(state_, [](const State& state) { return state.is_free() && !state.may_become_call(); });
+    return any || state_.may_become_call();
   }
 
   // Fills forced_ with the text that must come, as the templates space it and without escapes.
@@ -209,12 +226,12 @@ class Constraint::Reply {
   const Tokenizer& tokenizer_;
   const int size_;
   const Vocabulary vocabulary_;
-  std::optional<schema::TokenGroups> groups_;  // made for the first pattern
+  std::map<std::string_view, schema::TokenSet> delimiting_;  // the tokens with any of these bytes
+  std::optional<schema::TokenGroups> groups_;                // made for the first pattern
   ReplyMatcher matcher_;
   std::vector<int32_t> markers_;  // the control tokens that spell a marker, or a part of one
   std::string triggers_;
   std::vector<int32_t> triggering_;  // the tokens with one of those bytes
-  std::vector<int32_t> call_triggering_;
 
   State state_;
   bool spaced_as_usual_ = true;  // the reply's JSON, so far

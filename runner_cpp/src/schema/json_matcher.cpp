@@ -32,6 +32,7 @@ void JsonMatcher::start(State& s, Node root) {
   put(options_, s.options_end, {nullptr, root, 0, 0});
   s.level = {{s.options_end - 1, s.options_end}};
   s.phase = kBeforeValue;
+  s.character = {}, s.spaces = 0;  // the document before may have been left anywhere
   s.thread_pool = &threads_;
 }
 

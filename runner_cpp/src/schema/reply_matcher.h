@@ -48,6 +48,7 @@ class ReplyMatcher {
    public:
     // Whether the next byte goes to `json` as it is.
     bool in_json() const { return phase == kLastJson || (phase == kCall && reads_json()); }
+    bool in_value() const { return in_json() || (phase == kCall && json.in_string()); }
     bool may_become_call() const { return tries_call; }
     // Whether any text may follow, unless it has one of triggers().
     bool is_free() const { return phase == kThinking || (phase == kOutside && next & kText); }
@@ -63,10 +64,13 @@ class ReplyMatcher {
   // Call it on the state after each token of the reply. It spoils all others.
   void compact(State& state) { json_->compact(state.json); }
 
-  // The bytes with which a free part of the reply can end, and those with which it can besides
-  // while it may_become_call().
+  // As CallMatcher's.
+  bool enter_json_string(State& state) {
+    return state.phase == kCall && call_matcher_->enter_json_string(state);
+  }
+
+  // The bytes with which a free part of the reply can end, unless it may_become_call().
   std::string triggers() const;
-  static constexpr char kCallTriggers[] = "{(>";
   bool is_in_marker(std::string_view text) const;
   const CallRules* calls() const { return calls_.marked == kNothing ? nullptr : &calls_; }
   const std::vector<std::string>& unenforced() const { return schema_.unenforced(); }

@@ -75,6 +75,13 @@ TokenTrie::Token TokenTrie::longest(std::string_view text) const {
   return best;
 }
 
+TokenSet::TokenSet(const Tokenizer& tokenizer, std::vector<int32_t> token_ids)
+    : ids(std::move(token_ids)) {
+  std::vector<TokenTrie::Token> tokens;
+  for (const int32_t id : ids) tokens.emplace_back(tokenizer.bytes(id), id);
+  trie = TokenTrie(std::move(tokens));
+}
+
 Vocabulary::Vocabulary(const Tokenizer& tokenizer, int size, const std::vector<int32_t>& stop_ids)
     : all(size), within_string(kLongest + 1, TokenMask(size)) {
   std::vector<TokenTrie::Token> tokens, others;

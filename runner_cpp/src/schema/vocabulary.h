@@ -67,6 +67,14 @@ class TokenTrie {
   size_t depth_ = 0;
 };
 
+// Some tokens, as a list and as a trie.
+struct TokenSet {
+  TokenSet(const Tokenizer& tokenizer, std::vector<int32_t> token_ids);
+
+  std::vector<int32_t> ids;
+  TokenTrie trie;
+};
+
 // Nearly all tokens may come inside a string, and there only their length matters. So those masks
 // are made once, as with llguidance's slices and XGrammar's context-independent tokens.
 struct Vocabulary {
