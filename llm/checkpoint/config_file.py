@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from llm.base.console import warn
 from llm.errors import UserError
 
 UNSUPPORTED = "docs/models.md lists what is supported"
@@ -52,6 +53,12 @@ class ConfigFile:
         value = self.get(key, [])
         return list(value) if isinstance(value, list) else [value]
 
+    def rope(self, default: Mapping[str, Any] | None = None) -> "ConfigFile":
+        """The object of Hugging Face's config.json that describes RoPE."""
+        old, new = self.get("rope_scaling"), self.get("rope_parameters")
+        key = "rope_scaling" if old else "rope_parameters"  # transformers prefers the old key too
+        return ConfigFile(old or new or default or {}, f"{key} in {self.where}")
+
     def only(self, key: str, allowed: tuple[Any, ...], what: str, fix: str = UNSUPPORTED) -> None:
         """Refuses `what`, unless the key is absent or has an allowed value."""
         value = self.get(key)
@@ -63,6 +70,10 @@ class ConfigFile:
 
     def unread(self, harmless: frozenset[str] = frozenset()) -> list[str]:
         return sorted(self._values.keys() - self._read - harmless)
+
+    def warn_of_unread(self, harmless: frozenset[str]) -> None:
+        if unknown := self.unread(harmless):
+            warn(f"{self.where} has unknown keys, which have no effect here: {', '.join(unknown)}")
 
     def refuse_unread(self, harmless: frozenset[str] = frozenset(), fix: str = UNSUPPORTED) -> None:
         """Refuses any further setting that is switched on."""

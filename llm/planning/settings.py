@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 
 from llm.base import console
+from llm.checkpoint.families import family_of
 from llm.errors import UserError
 from llm.planning.recipe import Recipe
 from llm.quant.tuning.budget import CostModel
@@ -92,7 +93,7 @@ def _context(recipe: Recipe, config: ModelConfig, shared_weights: bool) -> tuple
         lengths = _CONTEXTS_SHARED if shared_weights else (_CONTEXT,)
         return tuple(sorted({min(length, config.max_positions) for length in lengths}))
     if recipe.context[-1] > config.max_positions:
-        limit = f"{'sliding window of ' if config.sliding_window else ''}{config.max_positions}"
+        limit = family_of(config).context_limit(config)
         raise UserError(
             f"a context of {recipe.context[-1]} is more than the model's {limit}",
             f"use --context {config.max_positions} or less",

@@ -57,6 +57,7 @@ def save_bin_shards(folder, state, count):
         ("qwen3", {"rope_parameters": YARN}),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
         ("mistral", {"sliding_window": 96}),
+        ("ministral3", {}),
         ("granite", {"attention_bias": True, "mlp_bias": True}),
         ("granitemoehybrid", {"tie_word_embeddings": False}),
         ("smollm3", {"attention_bias": True, "mlp_bias": True}),
@@ -99,6 +100,14 @@ def test_config_of_transformers_4(tmp_path, family):
         edit_json(config, sliding_window=32768, use_sliding_window=False, max_window_layers=1)
     assert open_checkpoint(str(tmp_path)).config == expected
     assert_same_logits(open_checkpoint(str(tmp_path)), load(tmp_path))
+
+
+@pytest.mark.parametrize("rope", [YARN, {"rope_type": "linear", "factor": 2.0}])
+def test_an_unknown_key_of_rope_is_passed_over_as_in_transformers(tmp_path, capsys, rope):
+    config = tiny_checkpoint(tmp_path, "qwen3") / "config.json"
+    edit_json(config, rope_parameters=..., rope_theta=1e6, rope_scaling=rope | {"attn_factor": 0.8})
+    assert_same_logits(open_checkpoint(str(tmp_path)), load(tmp_path))
+    assert "unknown keys, which have no effect here: attn_factor" in capsys.readouterr().err
 
 
 def test_tied_matrix_stored_as_the_head(folder):

@@ -19,7 +19,8 @@ from tiny import (
     tiny_checkpoint,
     tiny_tokenizer,
 )
-from transformers import AutoModelForCausalLM
+from tiny import tiny_model as random_model
+from transformers import AutoModelForCausalLM, Mistral3Config, Mistral3ForConditionalGeneration
 
 from llm.checkpoint import families, open_checkpoint
 from llm.errors import UserError
@@ -78,6 +79,37 @@ def test_only_a_dense_granite_with_attention_is_accepted(tmp_path, keys, refusal
     edit_json(tiny_checkpoint(tmp_path, "granitemoehybrid") / "config.json", **keys)
     with pytest.raises(UserError, match=refusal):
         open_checkpoint(str(tmp_path))
+
+
+def test_ministral_ends_where_it_would_scale_its_queries(tmp_path):
+    rope = YARN | {"original_max_position_embeddings": 128, "llama_4_scaling_beta": 0.1}
+    folder = tiny_checkpoint(tmp_path, "ministral3", rope_parameters=rope)
+    simulation = simulation_of(folder, scheme="16a8w", calibration_tokens=512)
+    expected = float_logits(folder, START_OF_TURN)
+    assert sqnr(expected, simulated_logits(Reference(simulation.quantized.model))) > 80
+    assert sqnr(expected, simulated_logits(simulation)) > 25
+    with pytest.raises(UserError, match=r"model's 128: scaling queries .*llama_4_scaling_beta"):
+        planned(open_checkpoint(str(folder)).config, context=[256])
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_ministral_is_taken_out_of_its_vision_model(tmp_path, capsys, tied):
+    text = random_model("ministral3", tie_word_embeddings=tied)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision = {"model_type": "pixtral", "num_hidden_layers": 1, **sizes}
+    config = Mistral3Config(vision_config=vision, text_config=text.config, tie_word_embeddings=tied)
+    whole = Mistral3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    text.save_pretrained(tmp_path / "text")
+
+    found, expected = (open_checkpoint(str(tmp_path / name)) for name in ("whole", "text"))
+    assert (found.config, found.fingerprint()) == (expected.config, expected.fingerprint())
+    assert "only its text model is used" in capsys.readouterr().err
+    edit_json(tmp_path / "whole/config.json", quantization_config={"quant_method": "fp8"})
+    with pytest.raises(UserError, match=r"pre-quantized weights \(fp8\)"):
+        open_checkpoint(str(tmp_path / "whole"))
 
 
 def text_of(folder, tokenizer):

@@ -67,6 +67,7 @@ FAMILIES = {
     },
     "qwen2": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
     "qwen3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "head_dim": 32},
+    "ministral3": {"head_dim": 16},
     "mistral": {"sliding_window": None},
     "smollm3": {"no_rope_layers": [1, 0], "pad_token_id": None, "eos_token_id": None},
 }

@@ -24,6 +24,8 @@ class Family:
     defaults: ClassVar[Mapping[str, Any]] = {}
     # Keys of its config.json that have no bearing on the logits. Any other unread key is named.
     unused_keys: ClassVar[frozenset[str]] = frozenset()
+    # Keys among RoPE's that it reads itself, or that have no bearing on the logits.
+    rope_keys: ClassVar[frozenset[str]] = frozenset()
     # Its own name for a matrix, and the block's linear layers whose rows that holds, in order.
     fused: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
@@ -37,6 +39,10 @@ class Family:
     def slides(self, keys: ConfigFile, config: ModelConfig) -> bool:
         """Whether `sliding_window` applies to any layer, where `layer_types` does not say."""
         return keys.flag("use_sliding_window", True) and _first_sliding(keys) < config.layers
+
+    def context_limit(self, config: ModelConfig) -> str:
+        """The end of the sentence "this context is more than the model's"."""
+        return f"{'sliding window of ' if config.sliding_window else ''}{config.max_positions}"
 
     def transformers_keys(self, config: ModelConfig) -> dict[str, Any]:
         """What its config class needs besides the sizes and RoPE, to build the float reference."""
@@ -82,22 +88,21 @@ class Family:
     def to_transformers(self, config: ModelConfig) -> "PretrainedConfig":
         from transformers import AutoConfig
 
-        return AutoConfig.for_model(
-            self.model_type,
-            hidden_size=config.hidden,
-            intermediate_size=config.mlp,
-            num_hidden_layers=config.layers,
-            num_attention_heads=config.heads,
-            num_key_value_heads=config.kv_heads,
-            head_dim=config.head_dim,
-            vocab_size=config.vocab,
-            rms_norm_eps=config.norm_eps,
-            rope_parameters=_rope_parameters(config),
-            max_position_embeddings=config.max_positions,
-            tie_word_embeddings=config.tied,
+        keys = {
+            "hidden_size": config.hidden,
+            "intermediate_size": config.mlp,
+            "num_hidden_layers": config.layers,
+            "num_attention_heads": config.heads,
+            "num_key_value_heads": config.kv_heads,
+            "head_dim": config.head_dim,
+            "vocab_size": config.vocab,
+            "rms_norm_eps": config.norm_eps,
+            "rope_parameters": rope_parameters(config),
+            "max_position_embeddings": config.max_positions,
+            "tie_word_embeddings": config.tied,
             **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
-            **self.transformers_keys(config),
-        )
+        }
+        return AutoConfig.for_model(self.model_type, **keys | self.transformers_keys(config))
 
 
 def _first_sliding(keys: ConfigFile) -> int:
@@ -105,7 +110,7 @@ def _first_sliding(keys: ConfigFile) -> int:
     return keys.count("max_window_layers") if keys.get("max_window_layers") else 0
 
 
-def _rope_parameters(config: ModelConfig) -> dict[str, Any]:
+def rope_parameters(config: ModelConfig) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": config.rope_theta}
     if scaling := config.rope_scaling or config.yarn:
         rope |= vars(scaling) | {"rope_type": "llama3" if config.rope_scaling else "yarn"}

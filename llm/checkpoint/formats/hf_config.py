@@ -14,7 +14,7 @@ from llm.spec.config import ModelConfig
 # What other families have and the block lacks, by `model_type`. The first match counts.
 _MISSING = {
     r".*moe.*|mixtral|gpt_oss|deepseek_v\d+|llama4.*|dbrx": "a mixture of experts",
-    r".*(_vl|llava|vlm|_omni|_audio).*|mllama|mistral3": "image or audio inputs",
+    r".*(_vl|llava|vlm|_omni|_audio).*|mllama": "image or audio inputs",
     r"gemma.*": "GELU and Gemma's norms",
     r"phi3|glm4?": "fused projections",
     r"olmo[23]|exaone4": "norms after attention and the MLP",
@@ -37,6 +37,8 @@ _HARMLESS = frozenset(
 
 def parse_config(settings: ConfigFile, downloaded: bool = False) -> ModelConfig:
     """Absent keys mean what they mean to transformers. `downloaded` is said of the weights."""
+    if settings.get("model_type") == "mistral3":
+        return _text_model(settings, downloaded)
     family = _family(settings)
     _refuse_variants(settings, downloaded)
     family.check(settings)
@@ -66,14 +68,22 @@ def parse_config(settings: ConfigFile, downloaded: bool = False) -> ModelConfig:
         mlp_bias=flag("mlp_bias"),
         qk_norm=False,
         tied=flag("tie_word_embeddings"),
-        **parse_rope(settings, default("rope_theta", 10000.0), max_positions),
+        **parse_rope(settings, family, max_positions),
     )
     config = family.read(settings, config)
     if (window := _window(settings, config, family)) and window < max_positions:
         config = replace(config, sliding_window=window, max_positions=window)
-    if unknown := settings.unread(_HARMLESS | family.unused_keys):
-        warn(f"{settings.where} has unknown keys, which have no effect here: {', '.join(unknown)}")
+    settings.warn_of_unread(_HARMLESS | family.unused_keys)
     return config
+
+
+def _text_model(settings: ConfigFile, downloaded: bool) -> ModelConfig:
+    """Mistral's models with a vision tower hold a whole text model, whose head is the wrapper's."""
+    _refuse_variants(settings, downloaded)
+    text = ConfigFile(settings.get("text_config"), f"text_config in {settings.where}")
+    config = parse_config(text, downloaded)
+    warn(f"{settings.where} describes a model that also reads images: only its text model is used")
+    return replace(config, tied=settings.flag("tie_word_embeddings", True))
 
 
 def _family(settings: ConfigFile) -> Family:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from llm.checkpoint.config_file import UNSUPPORTED, ConfigFile
+from llm.checkpoint.families.family import Family
 from llm.errors import UserError
 from llm.spec.config import Llama3Scaling, Yarn
 
@@ -15,16 +16,16 @@ _STALE = frozenset(
 )
 
 
-def parse_rope(settings: ConfigFile, theta: float, max_positions: int) -> dict[str, Any]:
-    """`ModelConfig`'s fields for RoPE. `theta` is the family's default."""
+def parse_rope(settings: ConfigFile, family: Family, max_positions: int) -> dict[str, Any]:
+    """`ModelConfig`'s fields for RoPE."""
     settings.only("rope_interleaved", (False,), "interleaved RoPE in a Hugging Face model")
     settings.only("use_mrope", (False,), "multimodal RoPE")
-    old, new = settings.get("rope_scaling"), settings.get("rope_parameters")
-    key = "rope_scaling" if old else "rope_parameters"  # transformers prefers the old key too
-    rope = ConfigFile(old or new or {}, f"{key} in {settings.where}")
+    rope = settings.rope(family.defaults.get("rope_parameters"))
+    rope.only("mrope_section", (), "multimodal RoPE")
     for place in (settings, rope):
         place.only("partial_rotary_factor", (1,), "RoPE on part of a head")
-    theta = rope.number("rope_theta", settings.number("rope_theta", theta))
+    theta = settings.number("rope_theta", family.defaults.get("rope_theta", 10000.0))
+    theta = rope.number("rope_theta", theta)
     if theta <= 1:
         raise UserError(f"{settings.where} has rope_theta = {theta}", "set it to more than 1")
     original = settings.count(_ORIGINAL, rope.count(_ORIGINAL, max_positions))
@@ -42,7 +43,7 @@ def parse_rope(settings: ConfigFile, theta: float, max_positions: int) -> dict[s
             f"RoPE type '{kind}' is not supported ({rope.where})",
             f"only 'default', 'llama3', 'linear' and 'yarn' are; {UNSUPPORTED}",
         )
-    rope.refuse_unread(_STALE)
+    rope.warn_of_unread(_STALE | family.rope_keys)
     return fields
 
 

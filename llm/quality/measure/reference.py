@@ -76,6 +76,7 @@ class _TransformersLayers:
         arguments = {
             "attention_mask": (positions <= positions[past:, None])[None, None],
             "position_embeddings": self._rope(x, positions[None, past:]),
+            "position_ids": positions[None, past:],
             "cache": cache,
         }
         module = self._layers[layer]
