@@ -103,19 +103,17 @@ class Session:
         if think is not None:
             given = request.get("chat_template_kwargs") or {}
             request["chat_template_kwargs"] = {**given, "enable_thinking": think}
-        try:
-            text = json.dumps(request | {"messages": messages}, ensure_ascii=False, allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise UserError(
-                f"the request is not JSON: {error}", "use only dicts, lists, strings and numbers"
-            ) from error
-        if request.get("stream") is not True:
-            return self._chat(text, on_chunk)
-        if on_chunk:
-            raise UserError("stream=True yields the chunks itself", "leave out on_chunk or stream")
-        stream = iterate(functools.partial(self._chat, text), self.cancel)
-        self._streams.add(stream)
-        return stream
+        return self._answer(request | {"messages": messages}, on_chunk)
+
+    def respond(
+        self,
+        input: str | Sequence[Mapping[str, Any]],
+        *,
+        on_chunk: Callable[[dict[str, Any]], object] | None = None,
+        **request: Any,
+    ) -> Any:
+        """As `chat`, in the format of OpenAI's Responses API, whose events are the chunks."""
+        return self._answer(request | {"input": input}, on_chunk)
 
     def tokenize(self, text: str, *, controls: bool = False) -> list[int]:
         """With `controls`, a control token that is spelt out becomes that token."""
@@ -245,6 +243,21 @@ class Session:
             request.ids = c_api.id_array(prompt)
             request.id_count = len(prompt)
         return request
+
+    def _answer(self, request: dict[str, Any], on_chunk: Callable[[Any], object] | None) -> Any:
+        try:
+            text = json.dumps(request, ensure_ascii=False, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UserError(
+                f"the request is not JSON: {error}", "use only dicts, lists, strings and numbers"
+            ) from error
+        if request.get("stream") is not True:
+            return self._chat(text, on_chunk)
+        if on_chunk:
+            raise UserError("stream=True yields the chunks itself", "leave out on_chunk or stream")
+        stream = iterate(functools.partial(self._chat, text), self.cancel)
+        self._streams.add(stream)
+        return stream
 
     def _chat(self, request: str, on_chunk: Callable[[Any], object] | None) -> Any:
         data, reply = request.encode(errors="replace"), c_char_p()

@@ -191,6 +191,15 @@ TEST(fuzz_chat_requests) {
       "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {}}},
       "chat_template_kwargs": {"enable_thinking": true}})",
        [](const std::string& json) { ChatRequest::read(parse_request(json), {}); });
+  fuzz(
+      R"({"instructions": "s", "input": [{"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}]},
+        {"type": "message", "role": "assistant", "content": "c"}, {"role": "user", "content": "d"}],
+      "tools": [{"type": "web_search"}], "text": {"format": {"type": "text"}}, "top_logprobs": 1,
+      "reasoning": {"summary": "auto"}, "max_output_tokens": 3, "endpoint": "responses"})",
+      [&](const std::string& json) {
+        toy.session.complete(json, [](const std::string&) { return true; });
+      });
   fuzz(R"({"prompt": ["hi", [1, 97, 200], [], "\u00e9"], "echo": true, "logprobs": 2, "stop": "ab",
       "max_tokens": 2, "stream_options": {"include_usage": true}})",
        [&](const std::string& json) {

@@ -16,6 +16,7 @@
 #include "cli/heartbeat.h"
 #include "cli/npy_writer.h"
 #include "cli/outputs.h"
+#include "cli/replies.h"
 #include "cli/report.h"
 #include "cli/request_lines.h"
 #include "cli/requests.h"
@@ -182,12 +183,14 @@ class Command {
     tell_new_notes();
     const Json completion = Json::parse(json);
     if (!runs) return print_prompt_ids(completion["runner"]["prompt_ids"]);
-    const std::string calls = call_lines(completion), text = text_of(completion, "content") + calls;
+    if (completion.find("count")) return print(cat(json, "\n"));
+    const PlainReply plain = PlainReply::of(completion);
+    const std::string text = plain.content + plain.calls;
     qnn_llama_reply reply = counts_of(completion);
     reply.text = text.data();
     reply.text_size = text.size();
     write_files(reply, /*answered=*/true);
-    attempt([&] { print((flags_.json ? json : calls) + "\n"); });
+    attempt([&] { print((flags_.json ? json : plain.calls) + "\n"); });
     if (failure_) std::rethrow_exception(failure_);
     std::cerr << turn_summary(reply, info_);
   }
@@ -195,13 +198,11 @@ class Command {
   // Without --json, the reasoning goes to stderr, and ends its line there.
   void print_chunk(std::string_view json) {
     if (flags_.json) return print(cat(json, "\n"));
-    const Json chunk = Json::parse(json);
-    const std::string reasoning = text_of(chunk, "reasoning_content");
-    const std::string content = text_of(chunk, "content");
+    const auto [reasoning, content, choice] = Delta::of(Json::parse(json));
     std::cerr << reasoning;
     in_reasoning_ |= !reasoning.empty();
     if (!content.empty()) end_reasoning();
-    if (const int index = choice_of(chunk); std::exchange(choice_, index) < index) print("\n");
+    if (std::exchange(choice_, choice) < choice) print("\n");
     print(content);
   }
 

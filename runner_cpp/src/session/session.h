@@ -57,6 +57,7 @@ class Session {
   qnn_llama_reply empty_reply() const;
   std::string complete_chat(const Json& json, const ChunkCallback& on_chunk,
                             const std::atomic<bool>& cancelled);
+  std::string count_tokens(Json json);
   std::string complete_text(const Json& json, const ChunkCallback& on_chunk,
                             const std::atomic<bool>& cancelled);
   size_t reuse_scores(int top_logprobs);
