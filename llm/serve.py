@@ -1,6 +1,6 @@
 """Serves a .pte over HTTP, in OpenAI's API. See docs/server.md.
 
-Other flags go to the runner (see qnn_llama_runner --help), such as --system, --no-think and
+Other flags go to the runner (see qnn_llama_runner --help), such as --system, --restore and
 --temperature. The simulation also takes --checkpoint, --calibration and --plugin.
 """
 
@@ -43,6 +43,14 @@ def _parser() -> argparse.ArgumentParser:
         help="a name of this computer that clients use; may be repeated",
     )
     add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        type=lambda origin: origin.removesuffix("/"),
+        metavar="ORIGIN",
+        help="let web pages of this origin call the server; may be repeated",
+    )
+    add(
         "--queue",
         type=cli.positive,
         default=32,
@@ -71,7 +79,9 @@ def main() -> int:
         parser.error("--port takes a number from 0 to 65535")
     if args.device and args.backend not in (None, "device"):
         parser.error("--device goes with --backend device")
-    options = Options(args.host, args.port, args.api_key, args.allow_host, args.queue)
+    options = Options(
+        args.host, args.port, args.api_key, args.allow_host, args.queue, args.allow_origin
+    )
     flags, manifest = runner_flags(others, options.heartbeat_ms), read_manifest(args.pte)
     if args.device or args.backend == "device":
         backend = _device_backend(args.pte, args.device, flags)

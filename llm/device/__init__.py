@@ -1,6 +1,7 @@
 """Runs the C++ runner on a phone or a board, over adb or ssh."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,8 +9,10 @@ from llm.artifact.manifest import read_manifest
 from llm.base import console
 from llm.device.build.bundle import bundle_files
 from llm.device.remote.choice import choose_device
+from llm.device.remote.invocation import make_invocation
 from llm.device.remote.runner import RemoteRunner
 from llm.device.remote.sync import sync
+from llm.runtime.flags import split_flags
 
 
 @contextlib.contextmanager
@@ -30,5 +33,10 @@ def runner_command(
     pte: Path, device: str | None, flags: list[str], job: str
 ) -> Iterator[list[str]]:
     """Yields a local command that runs the runner on the device, in place of any earlier `job`."""
-    with open_runner(pte, device) as runner, runner.replacing(job, flags) as command:
-        yield command
+    with tempfile.TemporaryDirectory() as work:
+        call = make_invocation(*split_flags(flags), Path(work))
+        with (
+            open_runner(pte, device) as runner,
+            runner.replacing(job, call.args, call.send) as command,
+        ):
+            yield command

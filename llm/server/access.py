@@ -7,13 +7,37 @@ import secrets
 
 from fastapi import Request
 from fastapi.security.utils import get_authorization_scheme_param
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llm.base import console
 from llm.server.errors import ApiError
 from llm.server.options import KEY_VARIABLE, Options
 
 
-def check_caller(request: Request, options: Options) -> None:
+def guarded(app: ASGIApp, options: Options) -> ASGIApp:
+    """Outside the app, so that preflights need no key, and every error has the CORS headers."""
+    with_cors = CORSMiddleware(
+        app,
+        allow_origins=options.origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["Retry-After"],
+    )
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            _check_caller(Request(scope), options)
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+        else:
+            await with_cors(scope, receive, send)
+
+    return guard
+
+
+def _check_caller(request: Request, options: Options) -> None:
     """Keeps web pages out, which a browser lets send requests even to loopback.
 
     A page of another site names its origin. One whose own name has been pointed at this computer
@@ -27,9 +51,12 @@ def check_caller(request: Request, options: Options) -> None:
         message = f"'{name}' is not a name of this server: if it is, add --allow-host {name}"
         raise ApiError(403, message, "host_not_allowed")
     origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
+    if origin in options.origins:
+        return
     foreign = origin is not None and origin.partition("://")[2] != host
     if foreign or site in ("cross-site", "same-site"):
-        raise ApiError(403, "a web page may not call this server", "origin_not_allowed")
+        message = "a web page may not call this server, unless --allow-origin names its origin"
+        raise ApiError(403, message, "origin_not_allowed")
 
 
 def check_key(request: Request, options: Options) -> None:

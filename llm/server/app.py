@@ -3,54 +3,58 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any, NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
-from llm.artifact.manifest import Manifest
-from llm.server.access import check_caller, check_key
+from llm.server.access import check_key, guarded
 from llm.server.errors import ApiError
 from llm.server.options import Options
 from llm.server.queue import Job, Queue
+from llm.server.replies import reply
 
 BODY_BYTES = 4 << 20  # QNN_LLAMA_MAX_REQUEST_SIZE
 _BODY_S = 60
+_REQUEST_ROUTES = (
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/completions",
+    "/v1/tokenize",
+    "/tokenize",
+)
+# Clients know the context by the name that vLLM, OpenRouter or Groq gives it.
+_CONTEXT_KEYS = ("max_model_len", "context_length", "context_window")
 
 
-class _Admitted(NamedTuple):
-    job: Job
-    streaming: bool
-
-
-def make_app(queue: Queue, manifest: Manifest, backend: str, options: Options) -> FastAPI:
-    model = manifest.model.name
-
-    async def caller(request: Request) -> None:
-        check_caller(request, options)
-
+def make_app(queue: Queue, model: str, backend: str, options: Options) -> ASGIApp:
     async def key(request: Request) -> None:
         check_key(request, options)
 
-    def admit(needed: str, foreign: str) -> Callable[[Request], AsyncIterator[_Admitted]]:
-        """A request takes its place only once it is whole, so a slow upload keeps no one out."""
+    app, with_key = FastAPI(openapi_url=None), [Depends(key)]
+    created = int(time.time())
 
-        async def place(request: Request) -> AsyncIterator[_Admitted]:
-            body = await _read(request)
-            streaming = _is_streaming(body, needed, foreign)
-            # JSON has line breaks only as white space. Writing it anew could change its numbers.
-            with queue.place(body.replace(b"\r", b" ").replace(b"\n", b" ")) as job:
-                del body  # the job has its own copy
-                yield _Admitted(job, streaming)
+    def card() -> dict[str, Any]:
+        names = {"id": model, "object": "model", "created": created, "owned_by": "qnn-llm"}
+        return names | dict.fromkeys(_CONTEXT_KEYS, queue.context)
 
-        return place
+    for path in _REQUEST_ROUTES:
+        endpoint = path.removeprefix("/v1").removeprefix("/")
+        app.post(path, dependencies=with_key)(_request_handler(queue, endpoint))
 
-    app = FastAPI(openapi_url=None, dependencies=[Depends(caller)])
-    api = APIRouter(prefix="/v1", dependencies=[Depends(key)])
-    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "qnn-llm"}
+    @app.get("/v1/models", dependencies=with_key)
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card()]})
+
+    @app.get("/v1/models/{name:path}", dependencies=with_key)
+    async def one_model(name: str) -> Response:
+        if name != model:
+            raise ApiError(404, f"this server has only the model '{model}'", "model_not_found")
+        return JSONResponse(card())
 
     @app.get("/health")
     async def health() -> Response:
@@ -60,46 +64,27 @@ def make_app(queue: Queue, manifest: Manifest, backend: str, options: Options) -
         error = ApiError(503, "the runner is starting, or does not answer", "runner_unavailable")
         return JSONResponse({"status": "unavailable", **state, **error.body()}, error.status)
 
-    @api.get("/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
-
-    @api.get("/models/{name:path}")
-    async def one_model(name: str) -> Response:
-        if name != model:
-            raise ApiError(404, f"this server has only the model '{model}'", "model_not_found")
-        return JSONResponse(card)
-
-    @api.post("/chat/completions")
-    async def chat(
-        request: Request, admitted: Annotated[_Admitted, Depends(admit("messages", "prompt"))]
-    ) -> Response:
-        return await _answer(request, *admitted)
-
-    @api.post("/completions")
-    async def text(
-        request: Request, admitted: Annotated[_Admitted, Depends(admit("prompt", "messages"))]
-    ) -> Response:
-        return await _answer(request, *admitted)
-
-    app.include_router(api)
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+    app.add_exception_handler(HTTPException, _unknown_route)
+    for kind in (ApiError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
-    return app
+    return guarded(app, options)
 
 
-async def _answer(request: Request, job: Job, streaming: bool) -> Response:
-    # The status waits for the runner's first line, since that may be a refusal.
-    leaving = asyncio.create_task(_notice_leaving(request, job))
-    try:
-        item = await job.get()
-    finally:
-        leaving.cancel()
-    if streaming:
-        headers = {"Cache-Control": "no-cache"}
-        return StreamingResponse(_events(item, job), 200, headers, "text/event-stream")
-    del item["runner"]
-    return Response(json.dumps(item), media_type="application/json")
+def _request_handler(queue: Queue, endpoint: str) -> Callable[..., Awaitable[Response]]:
+    async def place(request: Request) -> AsyncIterator[Job]:
+        """A request takes its place only once it is whole, so a slow upload keeps no one out."""
+        with queue.place(_request_line(await _read(request), endpoint)) as job:
+            yield job
+
+    async def answer(request: Request, job: Annotated[Job, Depends(place)]) -> Response:
+        # The status waits for the runner's first line, since that may be a refusal.
+        leaving = asyncio.create_task(_notice_leaving(request, job))
+        try:
+            return reply(await job.get(), job)
+        finally:
+            leaving.cancel()
+
+    return answer
 
 
 async def _read(request: Request) -> bytes:
@@ -117,15 +102,17 @@ async def _read(request: Request) -> bytes:
     return bytes(body)
 
 
-def _is_streaming(body: bytes, needed: str, foreign: str) -> bool:
-    """Also checks that the runner will take it for this route's kind of request."""
+def _request_line(body: bytes, endpoint: str) -> bytes:
+    """The body on one line, with a last key that tells the runner which kind of request it is."""
     try:
         keys = json.loads(body.decode())
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body is not JSON in UTF-8: {error}") from None
-    if not isinstance(keys, dict) or keys.get(needed) is None or foreign in keys:
-        raise ApiError(400, f"this route takes an object with '{needed}', and no '{foreign}'")
-    return keys.get("stream") is True
+    if not isinstance(keys, dict) or not keys:
+        raise ApiError(400, "the body is not a JSON object, or is an empty one")
+    # JSON has line breaks only as white space. Writing it anew could change its numbers.
+    line = body.replace(b"\r", b" ").replace(b"\n", b" ").strip().removesuffix(b"}")
+    return line + f',"endpoint":"{endpoint}"}}'.encode()
 
 
 async def _notice_leaving(request: Request, job: Job) -> None:
@@ -133,24 +120,14 @@ async def _notice_leaving(request: Request, job: Job) -> None:
     job.put(ClientDisconnect())
 
 
-async def _events(item: dict[str, Any], job: Job) -> AsyncIterator[str]:
-    """The whole reply, which alone has the key `runner`, follows the last chunk."""
-    try:
-        while "runner" not in item:
-            yield f"data: {json.dumps(item)}\n\n"
-            item = await job.get()
-        yield "data: [DONE]\n\n"
-    except Exception as error:
-        yield f"data: {json.dumps(_api_error(error).body())}\n\n"
-
-
-def _api_error(error: Exception) -> ApiError:
-    if isinstance(error, HTTPException):
-        return ApiError(error.status_code, error.detail)
-    return error if isinstance(error, ApiError) else ApiError(500, "the server failed")
+async def _unknown_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)  # a 404 or a 405, since only the router raises these
+    routes = (f"{min(route.methods)} {route.path_format}" for route in request.app.routes)
+    message = f"there is no {request.method} {request.url.path}: use {', '.join(routes)}"
+    return JSONResponse(
+        ApiError(error.status_code, message).body(), error.status_code, error.headers
+    )
 
 
 async def _error_response(_: Request, error: Exception) -> Response:
-    known = _api_error(error)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(known.status)
-    return JSONResponse(known.body(), known.status, getattr(error, "headers", headers))
+    return ApiError.of(error).response()

@@ -17,7 +17,7 @@ BACKENDS = {
     "sim": "the simulation",
     "device": "a phone or a board",
 }
-_SETTINGS = ("--system", "--system_prompt", "--stop")  # of the flags with text or a file
+_SETTINGS = ("--system", "--system_prompt", "--stop", "--restore")  # of those with text or a file
 _REFUSED = ("--model", "--model_path", "--tokenize", "--version", "--heartbeat")
 
 

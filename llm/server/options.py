@@ -1,5 +1,6 @@
 """Where the server listens, whom it lets in, and its limits."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ class Options:
     key: str | None
     names: Sequence[str]  # of this computer, besides localhost and `host`
     queue: int
+    origins: Sequence[str] = ()  # of the web pages that may call it
     buffer_bytes: int = 128 << 20  # of unfinished uploads and unread replies, for all clients
     idle_connections: int = 512  # half of the usual limit on open files
     heartbeat_ms: int = 1000  # of the runner
@@ -25,3 +27,10 @@ class Options:
             raise UserError("the API key is empty", f"set --api-key or {KEY_VARIABLE}, or neither")
         if not self.host:
             raise UserError("--host is empty", "give an address, such as 127.0.0.1")
+        # Neither "*" nor "null" passes, since each would let any page in.
+        for origin in self.origins:
+            if not re.fullmatch(r"[a-z][a-z\d+.-]*://[^\s/*?#]+", origin):
+                raise UserError(
+                    f"--allow-origin {origin} is not an origin",
+                    "give a scheme, a host and any port, such as http://localhost:5173",
+                )

@@ -9,6 +9,7 @@ from typing import Any
 from llm.base import console
 from llm.errors import UserError
 from llm.server.errors import ApiError
+from llm.server.ignored_keys import IgnoredKeys
 from llm.server.runner import PROBE, Runner
 
 
@@ -35,9 +36,14 @@ class Queue:
         self._waiting: deque[Job] = deque()
         self._running: Job | None = None
         self._arrival = asyncio.Event()
+        self._ignored_keys = IgnoredKeys()
 
     def __len__(self) -> int:
         return len(self._admitted)
+
+    @property
+    def context(self) -> int:
+        return self._runner.context
 
     @contextlib.contextmanager
     def place(self, request: bytes) -> Iterator[Job]:
@@ -101,6 +107,7 @@ class Queue:
             try:
                 async for item in self._runner.answer(job.request):
                     answered = True
+                    self._ignored_keys.log(item)
                     job.put(item)
                 return
             except UserError:

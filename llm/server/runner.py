@@ -18,7 +18,8 @@ from llm.errors import UserError
 from llm.server.backends import Backend
 from llm.server.errors import ApiError
 
-PROBE = b'{"prompt": "", "max_tokens": 0}'  # runs no step
+PROBE = b'{"endpoint": "tokenize", "prompt": ""}'  # runs no step, and leaves the cache alone
+_REPLY_KEYS = ("choices", "sequence_number", "runner")  # of a chunk, an event, any whole reply
 _LONGEST_LINE = 2**31  # of the runner's standard error
 _KEPT_CHARS = 2**16  # of the same
 _EXIT_S = 5
@@ -37,6 +38,7 @@ class Runner:
         self._missed = 0  # heartbeats since the runner last printed anything
         self._process: Process | None = None
         self._loaded = False
+        self.context = 0  # in tokens, once it has started
         self._errors = ""
         # Reaching a device blocks. With one thread, a launch that is given up still gets undone.
         self._launcher = ThreadPoolExecutor(1)
@@ -70,7 +72,7 @@ class Runner:
         self._listening = asyncio.create_task(self._listen(self._process))
         self._watching = asyncio.create_task(self._watch(self._process))
         try:
-            await anext(self.answer(PROBE))
+            self.context = (await anext(self.answer(PROBE)))["max_model_len"]
         except ApiError as error:
             raise UserError(f"the runner cannot serve: {error}") from error
         self._loaded = True
@@ -84,7 +86,7 @@ class Runner:
                 item = json.loads(line.decode(errors="replace"))
             except ValueError:  # a login or a plugin may print too, and a lost link cuts a line
                 continue
-            if isinstance(item, dict) and "choices" in item:
+            if isinstance(item, dict) and any(key in item for key in _REPLY_KEYS):
                 whole = "runner" in item
                 yield item
                 if whole:

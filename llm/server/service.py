@@ -48,7 +48,7 @@ class Server(uvicorn.Server):
         self._queue = Queue(self._runner, options.queue)
         self._connections = Connections(options.buffer_bytes, options.idle_connections)
         config = uvicorn.Config(
-            make_app(self._queue, manifest, backend.name, options),
+            make_app(self._queue, manifest.model.name, backend.name, options),
             http=self._connections.protocol(),
             ws="none",
             lifespan="off",

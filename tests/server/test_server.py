@@ -1,12 +1,8 @@
 """llm.serve and the official client: on the emulator, the simulation and a board over ssh."""
 
 import contextlib
-import http.client
 import json
-import os
-import signal
 import socket
-from urllib.parse import urlsplit
 
 import jsonschema
 import openai
@@ -18,6 +14,7 @@ from command_support import llm as run_command
 from devices import sshd, wait_until
 from paths import GOLDEN
 from runner_support import message_of, rewritten
+from server_support import LONG, SHORT, answer, connect, has_ended, refusal, send, wait_for_requests
 from serving import serving
 from tool_support import ASK, FORMAT, SCHEMA, TEMPLATE, TOOLS, WEATHER, export_tool_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -27,44 +24,12 @@ from llm.artifact.manifest import read_manifest
 from llm.errors import UserError
 from llm.server.access import warn_if_open
 from llm.server.backends import local_backend, runner_flags
+from llm.server.ignored_keys import IgnoredKeys
 from llm.server.options import Options
 
 pytestmark = pytest.mark.slow
 
-# At this temperature all tokens are equally likely, and with this seed none of 200 is the stop id.
-LONG = {"model": "m", "messages": ASK, "temperature": 1e9, "seed": 3, "max_tokens": 200}
-SHORT = LONG | {"max_tokens": 3}
-
-
-def connect(server, key="none"):
-    return openai.OpenAI(base_url=server.url, api_key=key, max_retries=0, timeout=120)
-
-
-def send(server, body=None, route="/v1/chat/completions", **headers):
-    connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=120)
-    body = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", route, body, headers)
-    return connection
-
-
-def answer(connection):
-    with contextlib.closing(connection):
-        response = connection.getresponse()
-        return response.status, json.load(response)
-
-
-def refusal(connection):
-    status, body = answer(connection)
-    assert body["error"].keys() == {"message", "type", "param", "code"}
-    return status, body["error"]["code"]
-
-
-def wait_for_requests(server, count):
-    wait_until(lambda: answer(send(server, route="/health"))[1].get("requests") == count)
-
-
-def has_ended(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+SYSTEM = "once upon a time there was a story about a little word"
 
 
 def leave_while_the_runner_is_held(server):
@@ -88,7 +53,7 @@ def check_api(server, pte):
     assert chat(**SHORT).choices[0].message.content == expected
     *chunks, last = chat(**SHORT, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
-    assert last.usage.completion_tokens == 3
+    assert last.usage.completion_tokens == len(last.runner["output_ids"]) == 3
 
     greedy = {"model": "m", "messages": ASK, "temperature": 0}
     with client.chat.completions.stream(**greedy, tools=TOOLS, tool_choice=WEATHER) as stream:
@@ -124,7 +89,7 @@ def check_api(server, pte):
 
 @pytest.fixture(scope="module")
 def server(tool_pte):
-    with serving(tool_pte, "--queue", 4, "--allow-host", "Laptop") as started:
+    with serving(tool_pte, "--queue", 4) as started:
         yield started
 
 
@@ -133,6 +98,7 @@ def test_the_emulator_is_the_default_where_the_file_loads(server, tool_pte, tmp_
     check_api(server, tool_pte)
     (model,) = connect(server).models.list()
     assert connect(server).models.retrieve(model.id) == model
+    assert model.max_model_len == model.context_length == 256
 
     other = rewritten(tool_pte, tmp_path / "x.pte", target={"emulator": False})
     assert local_backend(None, other, read_manifest(other), []).name == "sim"
@@ -263,51 +229,62 @@ def test_a_runner_that_dies_is_replaced(server):
 
 
 def test_errors_have_openais_shape(server):
-    for body in ("", "cancel", "[]", b"\xff", "[" * 10**5, {"prompt": "a"}, SHORT | {"n": 2}):
+    for body in ("", "cancel", "[]", "{}", b"\xff", "[" * 10**5, {"prompt": "a"}, SHORT | {"n": 0}):
         assert refusal(send(server, body)) == (400, None)
     assert refusal(send(server, SHORT, "/v1/completions")) == (400, None)
     assert refusal(send(server)) == (405, None)
     assert refusal(send(server, route="/v1/embeddings")) == (404, None)
+    assert "POST /v1/responses" in answer(send(server, route="/"))[1]["error"]["message"]
     assert refusal(send(server, route="/v1/models/other")) == (404, "model_not_found")
 
     largest = json.dumps(SHORT, indent=1).replace("\n", "\r\n").ljust(4 << 20).encode()
     status, reply = answer(send(server, largest))
-    assert status == 200 and "runner" not in reply
+    assert status == 200 and "prompt_ids" not in reply["runner"]
     for body in (largest + b" ", iter([largest, b" "])):  # an iterator is sent in chunks
         assert refusal(send(server, body)) == (413, "request_too_large")
     assert "Traceback" not in server.log.read_text()
 
 
-def test_no_web_page_may_call_it(server):
-    for host in ("localhost:1", "LAPTOP", "[::1]:1", "192.0.2.1"):
-        assert answer(send(server, route="/v1/models", Host=host))[0] == 200
-    for host in ("page.example", "localhost.example:1", "127.0.0.1.example", "a{b.example", ""):
-        headers = {"Host": host, "Origin": f"http://{host}"}
-        assert refusal(send(server, SHORT, **headers)) == (403, "host_not_allowed")
-    for origin in ("http://page.example", "http://127.0.0.1:1", "null"):
-        assert refusal(send(server, SHORT, Origin=origin)) == (403, "origin_not_allowed")
-    assert refusal(send(server, route="/health", **{"Sec-Fetch-Site": "cross-site"}))[0] == 403
-    assert answer(send(server, SHORT, Origin=server.url.removesuffix("/v1")))[0] == 200
+def test_an_ignored_key_is_listed_each_time_and_logged_once(server):
+    key = "colour\nerror: \x1b"
+    for _ in range(2):
+        assert answer(send(server, SHORT | {key: 1}))[1]["runner"]["ignored_keys"] == [key]
+    assert server.log.read_text().count(r"'colour\nerror: \x1b' has no effect") == 1
 
 
-def test_a_key_from_the_environment_and_ctrl_c(tool_pte):
-    with serving(tool_pte, env=os.environ | {"LLM_API_KEY": "secret"}) as server:
-        with pytest.raises(openai.AuthenticationError):
-            connect(server, "secre").models.list()
-        for headers in ({}, {"Authorization": "Basic secret"}, {"Authorization": "Bearer é"}):
-            assert refusal(send(server, SHORT, **headers)) == (401, "invalid_api_key")
+def test_the_log_of_ignored_keys_has_an_end(capsys):
+    IgnoredKeys().log({"runner": {"ignored_keys": [str(number) for number in range(999)]}})
+    assert len(capsys.readouterr().err.splitlines()) == 257
 
-        (runner,) = server.process.children()
-        stream = connect(server, "secret").chat.completions.create(**LONG, stream=True)
-        runner.suspend()
-        waiting = send(server, SHORT, Authorization="Bearer secret")
-        wait_for_requests(server, 2)
-        server.process.send_signal(signal.SIGINT)
-        assert refusal(waiting)[0] == 503
-        with pytest.raises(openai.APIError, match="shutting down"):
-            list(stream)
-        assert server.process.wait() == 130 and has_ended(runner)
-        assert "Traceback" not in server.log.read_text()
+
+def test_tokenize_counts_what_a_request_would_use(server, tool_pte):
+    request = SHORT | {"tools": TOOLS}
+    used = answer(send(server, request))[1]["usage"]["prompt_tokens"]
+    counted = answer(send(server, request, "/tokenize"))[1]
+    assert counted["count"] == len(counted["tokens"]) == used
+    ids = AutoTokenizer.from_pretrained(read_manifest(tool_pte).model.source).encode("hello world")
+    for key in ("prompt", "content"):
+        assert answer(send(server, {key: "hello world"}, "/v1/tokenize"))[1]["tokens"] == ids
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_every_runner_starts_from_the_save(tool_pte, tmp_path, monkeypatch, remote):
+    with llm.Session(tool_pte, system=SYSTEM) as session:
+        saved = session.chat(ASK, max_tokens=0)["usage"]["prompt_tokens"]
+        session.save(tmp_path / "warm")
+    with contextlib.ExitStack() as stack:
+        flags = ["--device", stack.enter_context(sshd(tmp_path, monkeypatch))] if remote else []
+        flags += ["--system", SYSTEM, "--restore", tmp_path / "warm", "--context", 100]
+        server = stack.enter_context(serving(tool_pte, *flags))
+        assert connect(server).models.list().data[0].max_model_len == 100
+        counted = answer(send(server, SHORT, "/tokenize"))[1]
+        assert counted == {"count": saved, "max_model_len": 100, "runner": counted["runner"]}
+        assert "prompt_ids" not in counted["runner"]  # they would spell out the system prompt
+        for restart in (False, True):
+            if restart:
+                next(child for child in server.process.children() if not has_ended(child)).kill()
+            usage = answer(send(server, SHORT))[1]["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] == saved - 1
 
 
 def test_what_cannot_be_served_is_a_clear_error(tool_pte, capsys):
@@ -320,6 +297,9 @@ def test_what_cannot_be_served_is_a_clear_error(tool_pte, capsys):
         runner_flags(["--system", "--output", "--save", "x"], 1000)
     with pytest.raises(UserError, match="key is empty"):
         Options("127.0.0.1", 0, "", [], 1)
+    for origin in ("*", "null", "notes.example", "https://notes.example/page"):
+        with pytest.raises(UserError, match="is not an origin"):
+            Options("127.0.0.1", 0, None, [], 1, [origin])
 
     for address, key, warned in (("::1", None, 0), ("0.0.0.0", "k", 0), ("0.0.0.0", None, 1)):
         warn_if_open(address, key)

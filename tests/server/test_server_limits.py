@@ -27,10 +27,10 @@ WORDY = """
 import json, sys
 for line in filter(lambda line: line != "cancel\\n", sys.stdin):
     request = json.loads(line)
-    choices = [{"text": "x" * 2**20}] * request["max_tokens"]
+    choices = [{"text": "x" * 2**20}] * request.get("max_tokens", 0)
     while request.get("stream") and choices:
         print(json.dumps({"choices": [choices.pop()]}))
-    print(json.dumps({"choices": choices, "runner": {}}), flush=True)
+    print(json.dumps({"choices": choices, "max_model_len": 1, "runner": {}}), flush=True)
 """
 
 

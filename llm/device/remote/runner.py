@@ -66,12 +66,14 @@ class RemoteRunner:
             console.say(f"error: {known}")
         return status
 
-    def replacing(self, name: str, args: list[str]) -> contextlib.AbstractContextManager[list[str]]:
+    def replacing(
+        self, name: str, args: list[str], send: Mapping[str, Path]
+    ) -> contextlib.AbstractContextManager[list[str]]:
         """Yields the local command of a run. It first ends any earlier run of that name, which a
         dropped link may have left with the model loaded."""
         with contextlib.suppress(UserError):
             self._finish(self._folder(name), {})
-        return self._job(args, {}, {}, name)
+        return self._job(args, send, {}, name)
 
     def _folder(self, name: str) -> str:
         return f"{self.device.folder}/.job-{name}"
