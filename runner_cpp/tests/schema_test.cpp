@@ -182,6 +182,18 @@ TEST(fuzz_schemas) {
   CHECK(refused > rounds / 20 && finished > rounds / 20);  // both sides of the checks are reached
 }
 
+TEST(a_number_ends_where_the_model_ends_it_whatever_was_to_follow) {
+  Fixture f;
+  f.start(R"({"items":{"type":"integer","minimum":5},"maxItems":1})");
+  const auto still_allowed = [&](char wanted) {
+    const TokenMask* mask = f.constraint.allowed();
+    f.constraint.keep_end_of_scalar(wanted);
+    return cat(mask->allows('0'), mask->allows(']'));
+  };
+  CHECK(f.feed("[1") == 2 && f.constraint.in_scalar() && still_allowed(',') == "10");
+  CHECK(f.feed("2") == 1 && still_allowed('x') == "11" && still_allowed(',') == "01");
+}
+
 TEST(schemas_have_limits) {
   Fixture f;
   CHECK_FAILS(kInvalidArgument, "the limit is 262144",

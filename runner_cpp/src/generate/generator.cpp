@@ -205,6 +205,9 @@ const Step& Generator::plan_decode(Tree& tree) {
 Generator::Stop Generator::accept(int row) {
   Constraint* constraint = extras_->constraint;
   const TokenMask* mask = constraint ? constraint->allowed() : nullptr;
+  if (mask && row != kAfterPrefix && constraint->in_scalar()) {
+    constraint->keep_end_of_scalar(sampler_.likeliest(engine_.estimates(row)));
+  }
   uint16_t* logits = row == kAfterPrefix ? engine_.prefix_logits() : engine_.logits(row, mask);
   if (extras_->top_logprobs) logprobs_.read(logits, mask, *extras_->top_logprobs);
   Steering* steering = extras_->steering;

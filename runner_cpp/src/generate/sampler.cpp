@@ -56,14 +56,21 @@ int32_t Sampler::sample(uint16_t* logits, const std::vector<int32_t>& history,
   }
   add_biases(logits, mask);
   if (mask) mask->apply(logits, vocab_size_);
+  const int32_t best_id = likeliest(logits);
+  if (settings_.temperature == 0) return best_id;
+
+  const int top = logits[best_id];
+  const Row row{logits, top, std::max({top - reach(kNegligible), top_k_floor(), mask ? 1 : 0})};
+  return draw(row, best_id, last_kept(row), GumbelNoise(settings_.seed, history.size()));
+}
+
+// Also fills maxima_.
+int32_t Sampler::likeliest(const uint16_t* logits) {
   block_maxima(logits, vocab_size_, maxima_.data());
   const auto top = std::max_element(maxima_.begin(), maxima_.end());
-  size_t best_id = (top - maxima_.begin()) * kLogitBlock;
-  while (logits[best_id] != *top) ++best_id;
-  if (settings_.temperature == 0) return static_cast<int32_t>(best_id);
-
-  const Row row{logits, *top, std::max({*top - reach(kNegligible), top_k_floor(), mask ? 1 : 0})};
-  return draw(row, best_id, last_kept(row), GumbelNoise(settings_.seed, history.size()));
+  size_t id = (top - maxima_.begin()) * kLogitBlock;
+  while (logits[id] != *top) ++id;
+  return static_cast<int32_t>(id);
 }
 
 // Top-k, top-p and min-p each keep the likeliest candidates, so the last of them describes the set.

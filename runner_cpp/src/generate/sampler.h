@@ -42,6 +42,9 @@ class Sampler {
   int32_t sample(uint16_t* logits, const std::vector<int32_t>& history,
                  const TokenMask* mask = nullptr);
 
+  // The id of the largest logit.
+  int32_t likeliest(const uint16_t* logits);
+
  private:
   // The distance below the largest logit, then the id: the likeliest candidate is the smallest.
   using Candidate = uint64_t;

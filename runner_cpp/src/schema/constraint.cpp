@@ -10,6 +10,7 @@
 #include "base/bytes.h"
 #include "base/error.h"
 #include "schema/reply_matcher.h"
+#include "schema/scalar_end.h"
 #include "schema/strings/token_groups.h"
 #include "schema/vocabulary.h"
 
@@ -60,6 +61,18 @@ class Constraint::Reply {
     throw Error(Code::kInvalidArgument,
                 "the model has no token with which the reply could go on or end",
                 "use a chat model whose tokenizer can write all of the schema's characters");
+  }
+
+  bool in_scalar() const {
+    return state_.in_value() && (state_.json.in_string() || state_.json.in_bare_value());
+  }
+
+  void keep_end_of_scalar(int32_t wanted) {
+    if (mask_.allows(wanted)) return;
+    TokenMask ending(size_);
+    schema::allow_end_of_scalar(matcher_, state_, vocabulary_.text, tokenizer_.bytes(wanted),
+                                ending);
+    if (!ending.empty()) mask_ = ending;
   }
 
   void accept(int32_t id) {
@@ -253,6 +266,8 @@ void Constraint::start(const ReplyRules& rules) {
 const std::vector<std::string>& Constraint::unenforced() const { return reply_->unenforced(); }
 const schema::CallRules* Constraint::calls() const { return reply_->calls(); }
 const TokenMask* Constraint::allowed() { return reply_->allowed(); }
+bool Constraint::in_scalar() const { return reply_->in_scalar(); }
+void Constraint::keep_end_of_scalar(int32_t wanted) { reply_->keep_end_of_scalar(wanted); }
 void Constraint::accept(int32_t id) { reply_->accept(id); }
 size_t Constraint::forced(int32_t* out, size_t limit) { return reply_->forced(out, limit); }
 

@@ -34,6 +34,12 @@ class Constraint {
 
   // The tokens that may come next, until the next call; null if all may.
   const TokenMask* allowed();
+  // Whether a string or a number is being written.
+  bool in_scalar() const;
+  // Narrows allowed() to the tokens that end that scalar where `wanted` would, if `wanted` is
+  // forbidden only for what follows, as with the `",` before an argument that the tool lacks. The
+  // model's next choice might else be to go on, and spoil a value that it had finished.
+  void keep_end_of_scalar(int32_t wanted);
   // Moves past one of them, other than a stop id.
   void accept(int32_t id);
   // Writes up to `limit` tokens that spell what must come next, and returns their number. They are

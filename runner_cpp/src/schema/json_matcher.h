@@ -67,6 +67,7 @@ class JsonMatcher {
    public:
     int depth() const { return level.depth; }
     bool in_string() const { return phase == kKey || phase == kString; }
+    bool in_bare_value() const { return phase == kBare; }  // a number, true, false or null
     bool at_start_of_string() const { return in_string() && text.empty(); }
     bool after_separator() const;  // right after a comma or a colon
     // Whether nothing has come yet, not even white space.
