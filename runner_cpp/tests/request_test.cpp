@@ -93,11 +93,27 @@ TEST(other_servers_spellings_are_honoured) {
   CHECK(some.rules.tool_choice == ReplyRules::ToolChoice::kRequired);
 }
 
+TEST(what_changes_no_answer_is_not_refused) {
+  for (const char* keys :
+       {R"("reasoning_effort":"")", R"("max_completion_tokens":1e12)", R"("logprobs":0)",
+        R"("tool_choice":"")", R"("tool_choice":{"type":"auto"})", R"("function_call":"auto")",
+        R"("response_format":{})", R"("modalities":[])", R"("guided_choice":[])"}) {
+    const ChatRequest request = parse(asking("", keys), {});
+    CHECK(!request.thinking && !request.top_logprobs && request.max_tokens == -1);
+  }
+  const ChatRequest request = parse(R"({"seed":42.0,"logit_bias":{"1":-1e9},"messages":[
+      {"role":"user","content":null},{"role":"tool","content":[{"type":"port","at":1}]}]})",
+                                    {});
+  CHECK(request.sampling.seed == 42 && request.penalties.biases[0].nats == -100);
+  CHECK(request.messages.array()[1]["content"].string() == R"([{"type":"port","at":1}])");
+}
+
 TEST(each_spelling_of_thinking_gives_a_switch_and_a_budget) {
   const std::pair<const char*, const char*> cases[] = {
       {R"("reasoning_effort":"none")", "off"},
       {R"("enable_thinking":false,"reasoning_effort":"high")", "off"},
       {R"("think":false)", "off"},
+      {R"("reasoning_effort":"Disable")", "off"},
       {R"("reasoning":{"enabled":false})", "off"},
       {R"("thinking":{"type":"disabled"})", "off"},
       {R"("reasoning_budget":0)", "off"},
@@ -133,14 +149,14 @@ TEST(what_cannot_be_honoured_is_refused_by_name) {
   const std::pair<std::string, const char*> cases[] = {
       {R"("n":0)", "'n' is 0"},
       {R"("logit_bias":{"300":2})", "'logit_bias' names '300', which is no token id"},
-      {R"("logit_bias":{"1":101})", "'logit_bias.1' is not a number from"},
+      {R"("logit_bias":{"1":"2"})", "'logit_bias.1' is not a number"},
       {R"("logit_bias":[1])", "'logit_bias' is not an object"},
       {R"("audio":{})", "'audio' is not supported"},
       {R"("guided_regex":"a")", "'guided_regex' is not supported"},
       {R"("reasoning":{"effort":"some"})", "'reasoning.effort' is 'some'"},
       {R"("options":{"top_p":2})", "'options.top_p' is 2"},
       {R"("truncation":"yes")", "'truncation' is 'yes'"},
-      {R"("add_generation_prompt":false)", "'add_generation_prompt' is false"},
+      {in_message(R"("role":"user","content":"","images":["aGk="])"), "images' is not supported"},
       {R"("temperature":"1")", "'temperature' is not a number"},
       {R"("top_p":2)", "'top_p' is 2"},
       {R"("max_tokens":1.5)", "'max_tokens' is not a whole"},
@@ -167,7 +183,9 @@ TEST(what_cannot_be_honoured_is_refused_by_name) {
     CHECK_FAILS(kInvalidArgument, each.second, parse(asking("", each.first), {}));
   }
   CHECK_FAILS(kTooLong, "4 MiB", parse(std::string((4 << 20) + 1, ' '), {}));
-  Toy base;
+  Toy toy(kChatModel), base;
+  CHECK_FAILS(kInvalidArgument, "would not answer",
+              ask(toy, asking("a", R"("add_generation_prompt":false)")));
   CHECK_FAILS(kInvalidArgument, "base model", ask(base, asking("a")));
 }
 

@@ -111,6 +111,10 @@ TEST(tool_calls_are_split_from_content) {
 TEST(a_call_ends_the_thinking_but_its_mark_alone_does_not) {
   Reader reader(kHermes), tags(kTags);
   CHECK(reader.reply("<think>\nI ask.\n" + call(kF)) == "I ask.||" + kCalledF);
+  for (const char* other : {R"({"name": "f", "parameters": {"x": 1.50}})",
+                            R"({"arguments": {"x": 1.50}, "name": "f"})"}) {
+    CHECK(reader.reply("<think>So" + call(other)) == "So||" + kCalledF);
+  }
   CHECK(tags.reply("<think>So" + tagged("f", {{"x", "1.50"}})) == "So||" + kCalledF);
   CHECK(reader.reply("<think>" + call(R"({"name": "f", "arguments": {}})")) == "masked");
   const std::string musing = R"(Use <tool_call> tags, as in <tool_call>{"name": "h"} or)";
@@ -137,20 +141,30 @@ TEST(a_whole_answer_that_is_a_call_needs_no_marks) {
           std::string(R"({"name": "f", "parameters": {"x": 1.50}})"),
           std::string(R"({"type": "function", "name": "f", "parameters": {"x": 1.50}})"),
           std::string(R"({"arguments": {"x": 1.50}, "name": "f"})"), std::string("[f(x=1.50)]"),
+          "```JSON\n" + kF + "```", kF + "\n" + format.close,
+          R"({"type": "function", "function": )" + kF + "}",
+          std::string(R"({"id": "1", "name": "f", "arguments": "{\"x\": 1.50}"})"),
           std::string("```python\n[f(x=1.50,)]\n```\n")}) {
       CHECK(reader.reply(text) == "||" + kCalledF);
       CHECK(reader.reply("<think>a</think>\n\n" + text) == "a||" + kCalledF);
     }
+    CHECK(reader.reply(R"({"name": "g"})") == "||g{}");
+    CHECK(reader.reply(R"({"arguments": {"l": [], "s": ""}, "name": "g"})") ==
+          R"(||g{"s":"","l":[]})");
+    CHECK(reader.reply("[g(s='a\nb', l=(1, 2))]") == R"(||g{"s":"a\nb","l":[1,2]})");
     CHECK(reader.reply(R"([g(s='it\'s "a"\n', o=None, b=True, l=[{'k': False}]), f(x=1.50)])") ==
           R"(||g{"s":"it's \"a\"\n","o":null,"b":true,"l":[{"k":false}]})" + kCalledF);
     for (const std::string& text :
          {"Try " + kF, "```json\n" + kF + "\n```\nThat is how.", std::string("[f is a tool]"),
           std::string(R"({"name": "Ada", "age": 36})"), std::string(R"({"name": "f", "age": 36})"),
           std::string(R"({"name": "h", "arguments": {}})"), std::string("[1, 2]"),
-          std::string(R"({"arguments": {"x": "1"}, "name": "f"})"), std::string("```\nf(x=1)")}) {
+          std::string(R"({"arguments": {"x": "1"}, "name": "f"})"), std::string("```\nf(x=1)"),
+          std::string("[g(ish)] is slang."), std::string(R"({"name": "f"})"),
+          std::string(R"({"name": "f", "arguments": "{"})")}) {
       CHECK(reader.reply(text) == "|" + text + "|");
     }
-    for (const char* misfit : {R"({"name": "f", "arguments": {"x": "1"}})", "[f(y=1)]", "[f()]"}) {
+    for (const char* misfit :
+         {R"({"name": "f", "arguments": {"x": "1"}})", "[f(x='1')]", "[f(x=1, y=1)]"}) {
       CHECK(reader.reply(misfit) == "masked");
     }
   }
@@ -282,7 +296,7 @@ TEST(fuzz_calls_in_every_syntax) {
         if (!std::all_of(piece.begin(), piece.end(), takes)) return false;
         return state = next, text += piece, true;
       };
-      CHECK(write(format.open.empty() ? "[g(" : format.open));
+      CHECK(write(format.open.empty() ? "[g(s=" : format.open));
       while (!reader.matcher.may_end(state)) {
         if (write(pieces[random() % pieces.size()]) || random() % 4) continue;
         int tried = 0;

@@ -1,6 +1,8 @@
 """Requests as clients send them, through the server, to models that have learnt awkward replies."""
 
 import json
+import re
+import uuid
 
 import jsonschema
 import openai
@@ -21,7 +23,9 @@ THINKER = """
 {% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
 # Has no marks, takes one call at a time, drops a system prompt, and insists on much else.
 STICKLER = """
-{%- for tool in tools or [] %}{% set _ = tool.function.parameters.properties %}{% endfor %}
+{%- for tool in tools or [] %}{% for p in tool.function.parameters.properties.values() %}
+  {{- raise_exception('One type, please') if p.type is defined and p.type is not string }}
+{%- endfor %}{% endfor %}
 {%- for m in messages if m.role != 'system' %}<|im_start|>{{ m.role }}
 {% if m.role == 'user' and loop.previtem and loop.previtem.role == 'user' %}
   {{- raise_exception('Roles must alternate') }}
@@ -192,6 +196,47 @@ def test_what_cannot_be_enforced_is_listed_or_with_strict_refused(thinker):
         ask(thinker, [user("one")], tools=[odd])
 
 
+def test_a_pattern_outranks_a_format_that_it_contradicts(stickler):
+    clock = {"type": "string", "format": "time", "pattern": r"^[01]\d:[0-5]\d$"}
+    tools = [tool("tide", at=clock, id={"type": "string", "format": "uuid4"})]
+    tools[0]["function"]["parameters"]["required"] = ["at", "id"]
+    reply = ask(stickler, [user("one")], tools=tools, tool_choice="required")
+    (arguments,) = ports(reply.choices[0].message)
+    assert re.match(clock["pattern"], arguments["at"]) and uuid.UUID(arguments["id"]).version == 4
+    assert ["format" in line for line in reply.runner["unenforced"]] == [True]
+
+
+def test_an_opened_call_outlasts_the_budget_and_a_begun_one_is_finished(thinker):
+    opened = len(tool_tokenizer().encode('<think>\nI ask.\n<tool_call>\n{"name"'))
+    reply = ask(thinker, [user("one")], tools=TIDE, reasoning_budget=opened)
+    assert ports(reply.choices[0].message) == [{"port": "Ayr"}]
+    begun = {"role": "assistant", "content": "<tool_call>" + spelt("Oban").removesuffix("}}")}
+    reply = ask(
+        thinker,
+        [user("invents"), begun],
+        tools=TIDE,
+        continue_final_message=True,
+        parallel_tool_calls=False,
+    )
+    assert ports(reply.choices[0].message) == [{"port": "Oban"}]
+
+
+def test_no_thinking_starts_without_room_and_no_mark_follows_its_end(thinker):
+    marks = set(tool_tokenizer().encode("<think></think>"))
+    assert not marks & set(
+        ask(thinker, [user("one")], tools=TIDE, max_tokens=2).runner["output_ids"]
+    )
+    eager = dict.fromkeys(map(str, marks), 100)
+    reply = ask(
+        thinker,
+        [user("muses")],
+        reasoning_budget=3,
+        max_tokens=12,
+        logit_bias=eager | {str(max(marks)): 50},
+    )
+    assert reply.choices[0].message.content and "think>" not in reply.choices[0].message.content
+
+
 def test_other_servers_keys_are_honoured_or_listed(thinker):
     hello, usual = [user("hello")], {"max_tokens": 12, "seed": 1, "temperature": 3}
 
@@ -225,6 +270,10 @@ def test_histories_are_put_into_a_form_that_the_template_takes(thinker, stickler
     ]
     text = prompt(stickler, [user("a"), called(*ids), *results], tools=TIDE)
     assert text.index("Ayr") < text.index("high") < text.index("Rye") < text.index("low")
+    text = prompt(thinker, [user("a"), called(*ids), *results[::-1]], tools=TIDE)
+    assert text.index("Rye") < text.index("high") < text.index("low")
+    nullable = [tool("tide", port={"type": ["string", "null"]})]
+    assert "tide" in prompt(stickler, [user("a")], tools=nullable)
     joined = prompt(
         stickler, [{"role": "system", "content": "Rules."}, user("Note."), user("Sum.")]
     )

@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "generate/logprobs.h"
 #include "generate/sampler.h"
@@ -30,7 +31,8 @@ struct DrawnToken {
 class Steering {
  public:
   virtual ~Steering() = default;
-  virtual bool may_stop() const = 0;
+  // The tokens that may not come next, unless no other can. The list lasts until the next call.
+  virtual const std::vector<int32_t>& banned() = 0;
   // The token that the reply gets in place of the one that was drawn.
   virtual int32_t replace(int32_t drawn) = 0;
 };

@@ -32,7 +32,7 @@ Generator::Generator(const Manifest& manifest, const Tokenizer& tokenizer, Progr
       text_(context_ * decoder_.max_piece_size()),
       float_logits_(manifest.logits.count),
       all_tokens_(manifest.vocab_size),
-      going_on_(manifest.vocab_size) {
+      unbanned_(manifest.vocab_size) {
   for (int id = 0; id < manifest.vocab_size; ++id) all_tokens_.allow(id);
   ids_.reserve(context_);
   if (!options.no_guess && planner_.can_verify()) guesser_.emplace(manifest, context_);
@@ -211,7 +211,7 @@ Generator::Stop Generator::accept(int row) {
   uint16_t* logits = row == kAfterPrefix ? engine_.prefix_logits() : engine_.logits(row, mask);
   if (extras_->top_logprobs) logprobs_.read(logits, mask, *extras_->top_logprobs);
   Steering* steering = extras_->steering;
-  if (steering && !steering->may_stop()) mask = without_stop_ids(mask);
+  if (steering) mask = without(steering->banned(), mask);
   int32_t id = sampler_.sample(logits, ids_, mask);
   if (steering) id = steering->replace(id);
   ids_.push_back(id);
@@ -226,13 +226,14 @@ Generator::Stop Generator::accept(int row) {
   return limit();
 }
 
-// `mask` may be null for all tokens. One that allows only stop ids stays.
-const TokenMask* Generator::without_stop_ids(const TokenMask* mask) {
-  going_on_ = mask ? *mask : all_tokens_;
-  for (const int32_t id : manifest_.stop_ids) {
-    if (going_on_.allows(id)) going_on_.forbid(id);
+// `mask` may be null for all tokens. One that allows only banned tokens stays.
+const TokenMask* Generator::without(const std::vector<int32_t>& banned, const TokenMask* mask) {
+  if (banned.empty()) return mask;
+  unbanned_ = mask ? *mask : all_tokens_;
+  for (const int32_t id : banned) {
+    if (unbanned_.allows(id)) unbanned_.forbid(id);
   }
-  return going_on_.empty() ? mask : &going_on_;
+  return unbanned_.empty() ? mask : &unbanned_;
 }
 
 DrawnToken Generator::describe(int32_t id, std::string_view text) const {

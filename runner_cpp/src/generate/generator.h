@@ -52,7 +52,7 @@ class Generator {
   Stop decode_step();
   const Step& plan_decode(Tree& tree);
   Stop accept(int row);
-  const TokenMask* without_stop_ids(const TokenMask* mask);
+  const TokenMask* without(const std::vector<int32_t>& banned, const TokenMask* mask);
   DrawnToken describe(int32_t id, std::string_view text) const;
   void report(int32_t id, std::string_view text);
   Stop limit() const;
@@ -69,7 +69,7 @@ class Generator {
   TextDecoder decoder_;
   ReplyText text_;
   std::vector<float> float_logits_;
-  TokenMask all_tokens_, going_on_;
+  TokenMask all_tokens_, unbanned_;
 
   // The turn in progress.
   std::vector<int32_t> ids_;  // prompt, then reply

@@ -16,6 +16,7 @@ using Repairs = std::vector<Repair>;
 constexpr Repair kRepairs[] = {
     repairs::complete_tools,
     repairs::complete_parameters,
+    repairs::simplify_types,
     repairs::wrap_broken_arguments,
     repairs::name_results,
     repairs::shorten_call_ids,
@@ -106,6 +107,7 @@ class Outline {
 }  // namespace
 
 History repaired(History history, const WriteHistory& write) {
+  repairs::sort_results(history);  // most templates print no ids, and the model goes by the order
   const Outline outline(history);
   const size_t lost_as_given = outline.count_lost({}, write);
   if (lost_as_given == 0) return history;

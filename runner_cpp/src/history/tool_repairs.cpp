@@ -1,4 +1,5 @@
 // The repairs for templates that insist on a form of tools, calls and results.
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -32,6 +33,15 @@ void edit_items(Json& list, Change change) {
 }
 
 template <typename Change>
+void edit_members(Json& object, Change change) {
+  if (!object.is_object()) return;
+  Json::Members members;
+  for (const Json& value : object.members())
+    change(members.emplace_back(value.key(), value).second);
+  object = Json::object(std::move(members));
+}
+
+template <typename Change>
 void edit_calls(Json& message, Change change) {
   edit(message, "tool_calls", [&](Json& calls) { edit_items(calls, change); });
 }
@@ -51,14 +61,22 @@ void complete_parameter(Json& schema) {
 
 void complete_properties(Json& schema) {
   edit(schema, "items", complete_parameter);
-  edit(schema, "properties", [](Json& properties) {
-    if (!properties.is_object()) return;
-    Json::Members members;
-    for (const Json& property : properties.members()) {
-      complete_parameter(members.emplace_back(property.key(), property).second);
-    }
-    properties = Json::object(std::move(members));
-  });
+  edit(schema, "properties",
+       [](Json& properties) { edit_members(properties, complete_parameter); });
+}
+
+void simplify_type(Json& schema) {
+  if (!schema.is_object()) return;
+  constexpr std::string_view kUsual = R"("string" "number" "integer" "boolean" "array" "object")";
+  if (const Json* type = schema.find("type"); type && kUsual.find(type->text()) == kUsual.npos) {
+    Json options = type->is_array() ? *type : Json::array(std::vector<Json>(1, *type));
+    edit_items(options, [](Json& name) { name = Json::object({{"type", name}}); });
+    schema.erase("type");
+    set_if_absent(schema, "anyOf", std::move(options));
+  }
+  edit(schema, "items", simplify_type);
+  edit(schema, "additionalProperties", simplify_type);
+  edit(schema, "properties", [](Json& properties) { edit_members(properties, simplify_type); });
 }
 
 // The same id always gives the same, so a growing history keeps its cache.
@@ -129,6 +147,25 @@ void complete_parameters(History& history) {
       });
     });
   });
+}
+
+void simplify_types(History& history) {
+  edit_items(history.tools, [](Json& tool) {
+    edit(tool, "function", [](Json& function) { edit(function, "parameters", simplify_type); });
+  });
+}
+
+void sort_results(History& history) {
+  Messages& messages = history.messages;
+  for (size_t at = 0; at < messages.size(); ++at) {
+    if (calls_of(messages[at]).size() < 2) continue;
+    std::vector<Json*> places = find_results(messages, at);
+    places.erase(std::remove(places.begin(), places.end(), nullptr), places.end());
+    Messages results;
+    for (Json* result : places) results.push_back(std::move(*result));
+    std::sort(places.begin(), places.end());
+    for (size_t i = 0; i < places.size(); ++i) *places[i] = std::move(results[i]);
+  }
 }
 
 void wrap_broken_arguments(History& history) {

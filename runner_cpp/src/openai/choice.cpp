@@ -29,7 +29,13 @@ Choice::Choice(const Model& model, const ChatRequest& request, const Plan& plan,
       splitter_(plan.form, *this) {
   decoder_.reset(request.continues);
   if (const ThinkingFormat* marks = plan.form.thinking) {
-    budget_.emplace(*model.tokenizer, marks->close, request.thinking_budget, plan.room);
+    budget_.emplace(*model.tokenizer, *marks, request.thinking_budget, plan.room);
+  }
+  if (const schema::CallRules* calls = plan.form.calls; calls && !calls->format.open.empty()) {
+    // A call that the prompt has begun is read from its start.
+    const std::string& begun = request.rules.begun;
+    const size_t mark = begun.rfind(calls->format.open);
+    if (mark != begun.npos) splitter_.push(std::string_view(begun).substr(mark));
   }
   if (request.rules.content != ReplyRules::Content::kFree) return;  // a stop would break the JSON
   std::vector<const char*> stops;
@@ -37,9 +43,21 @@ Choice::Choice(const Model& model, const ChatRequest& request, const Plan& plan,
   content_.start(stops.data(), stops.size());
 }
 
+const std::vector<int32_t>& Choice::banned() {
+  banned_.clear();
+  if (!budget_) return banned_;
+  if (splitter_.awaits_answer()) banned_ = model_.manifest.stop_ids;
+  if (!splitter_.in_reasoning() && (splitter_.awaits_answer() || budget_->is_spent())) {
+    banned_.insert(banned_.end(), budget_->marks().begin(), budget_->marks().end());
+  }
+  return banned_;
+}
+
+// A call that has been opened will end the thinking by itself.
 int32_t Choice::replace(int32_t drawn) {
-  if (!splitter_.in_reasoning()) return drawn;
-  return budget_->replace(drawn, tokens_, is_stop_id(model_, drawn));
+  const bool stops = is_stop_id(model_, drawn);
+  if (!splitter_.in_reasoning() || (splitter_.in_call() && !stops)) return drawn;
+  return budget_->replace(drawn, tokens_, stops);
 }
 
 bool Choice::add(const DrawnToken& token) {

@@ -28,7 +28,7 @@ class Choice final : public Steering, ReplySplitter::Sink {
   // `model` and `request` must outlive this object.
   Choice(const Model& model, const ChatRequest& request, const Plan& plan, int index);
 
-  bool may_stop() const override { return !splitter_.awaits_answer(); }
+  const std::vector<int32_t>& banned() override;
   int32_t replace(int32_t drawn) override;
 
   // Returns false once a stop string has come.
@@ -74,6 +74,7 @@ class Choice final : public Steering, ReplySplitter::Sink {
   ReplyText content_{0};  // stop strings apply to free content alone
 
   Parts whole_, delta_;
+  std::vector<int32_t> banned_;
   size_t calls_ = 0;
   int tokens_ = 0, reasoning_tokens_ = 0;
   bool started_ = false;

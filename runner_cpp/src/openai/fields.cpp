@@ -28,7 +28,8 @@ Fields::Fields(IgnoredKeys& ignored, const Json& json, std::string path, const K
                                    [&](const Unsupported& u) { return u.key == value.key(); });
     if (rule == unsupported.end()) {
       ignored_.add(place(value.key().substr(0, 80)));
-    } else if (value.text() != rule->harmless) {
+    } else if (const std::string text = value.text();
+               text != rule->harmless && text != "[]" && text != R"("")") {
       refuse(place(value.key()), "is not supported",
              cat("leave it out, or set it to ", rule->harmless));
     }

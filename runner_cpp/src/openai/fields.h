@@ -28,8 +28,8 @@ class IgnoredKeys {
 class Fields {
  public:
   using Keys = std::vector<std::string_view>;
-  // A key that would change the answer. It is accepted only with the one value that asks for
-  // nothing, given as JSON.
+  // A key that would change the answer. It is accepted only as an empty list or string, or with
+  // the value that asks for nothing, given as JSON.
   struct Unsupported {
     std::string_view key, harmless = "null";
   };

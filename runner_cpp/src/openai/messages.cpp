@@ -55,8 +55,11 @@ void read_part(const Fields& part, bool of_assistant, Said& said) {
 Said read_content(const Fields& message, const std::string& role) {
   Said said;
   const Json* content = message.find("content");
-  if (!content && (role == "assistant" || role == "tool")) return said;
-  if (content && content->is_array()) {
+  const bool may_lack = role == "assistant" || role == "tool" || message.json().member("content");
+  if (!content && may_lack) return said;
+  if (role == "tool" && is_data(*content)) {
+    said.content.add(content->text());
+  } else if (content && content->is_array()) {
     for (size_t i = 0; i < content->array().size(); ++i) {
       if (const Json& part = content->array()[i]; part.is_string()) {
         said.content.add(part.string());
@@ -68,8 +71,7 @@ Said read_content(const Fields& message, const std::string& role) {
                 role == "assistant", said);
     }
   } else {
-    const bool is_data = role == "tool" && !content->is_string();
-    said.content.add(is_data ? content->text() : message.string("content"));
+    said.content.add(message.string("content"));
   }
   return said;
 }
@@ -128,7 +130,7 @@ void refuse_keys(const Fields& message, const Fields::Keys& keys, const char* ow
 void read_assistant_keys(const Fields& message, Said& said) {
   // A client may send the same reasoning under several names.
   for (const std::string_view key : kReasoningKeys) {
-    if (message.find(key) && said.reasoning.text.value_or("").empty()) {
+    if (message.find(key) && message[key].is_string() && said.reasoning.text.value_or("").empty()) {
       said.reasoning.text = message.string(key);
     }
   }
@@ -167,13 +169,23 @@ Json read_message(const Fields& message) {
 
 }  // namespace
 
+bool is_data(const Json& result) {
+  const auto is_part = [](const Json& item) {
+    if (!item.is_object() || !item.find("type")) return item.is_string();
+    return item.find("text") || item.find("image_url") || item.find("input_audio") ||
+           item.find("file") || item.find("file_id") || item.find("file_data");
+  };
+  if (!result.is_array()) return !result.is_string();
+  return !std::all_of(result.array().begin(), result.array().end(), is_part);
+}
+
 Json read_messages(const Fields& request) {
   Fields::Keys keys = {"role",       "content",       "refusal",      "name",  "tool_name",
                        "tool_calls", "function_call", "tool_call_id", "parsed"};
   keys.insert(keys.end(), kReasoningKeys.begin(), kReasoningKeys.end());
   Json messages = Json::array({});
   for (size_t i = 0; i < request.list("messages").size(); ++i) {
-    messages.push_back(read_message(request.item("messages", i, keys, {{"audio"}})));
+    messages.push_back(read_message(request.item("messages", i, keys, {{"audio"}, {"images"}})));
   }
   if (messages.array().empty()) Fields::refuse("messages", "is empty", "give at least one message");
   return messages;

@@ -10,4 +10,7 @@ namespace qnn_llama {
 // or a string if they are broken.
 Json read_messages(const Fields& request);
 
+// Whether a tool's result is its own data, and neither a string nor a list of a message's parts.
+bool is_data(const Json& result);
+
 }  // namespace qnn_llama

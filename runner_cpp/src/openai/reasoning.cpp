@@ -17,7 +17,9 @@ const Fields::Keys kOuterKeys = {"reasoning_effort",
                                  "enable_thinking",
                                  "reasoning_budget",
                                  "thinking_budget",
-                                 "thinking_token_budget"},
+                                 "thinking_token_budget",
+                                 "thinking_budget_tokens",
+                                 "reasoning_budget_tokens"},
                    kInnerKeys = {"type", "enabled", "effort", "max_tokens", "budget_tokens"};
 
 template <typename Value>
@@ -56,10 +58,15 @@ class Reader {
   }
 
  private:
-  void read_word(const std::string& word, const std::string& place) {
-    if (word == "auto" || word == "adaptive" || word == "default") return;
-    if (word == "enabled" || word == "on" || word == "disabled" || word == "off") {
-      switch_ = {word == "enabled" || word == "on", place};
+  void read_word(std::string word, const std::string& place) {
+    for (char& letter : word) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
+    const auto is_among = [&](const Fields::Keys& words) {
+      return std::count(words.begin(), words.end(), word) > 0;
+    };
+    if (is_among({"", "auto", "adaptive", "default"})) return;
+    const bool on = is_among({"enabled", "enable", "on", "true"});
+    if (on || is_among({"disabled", "disable", "off", "false"})) {
+      switch_ = {on, place};
       return;
     }
     for (const auto& [name, budget] : kEfforts) {

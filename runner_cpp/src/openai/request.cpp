@@ -14,6 +14,10 @@ constexpr int32_t kTextMaxTokens = 16;  // OpenAI's default for a text request
 
 std::optional<int> read_logprobs(const Fields& fields) {
   const int top = fields.whole("top_logprobs", 0, 0, Logprobs::kMaxTop);
+  if (const Json* count = fields.find("logprobs"); count && count->is_number()) {  // as for text
+    const int most = std::max(top, fields.whole("logprobs", 0, 0, Logprobs::kMaxTop));
+    return most > 0 ? std::optional(most) : std::nullopt;
+  }
   if (fields.boolean("logprobs", false)) return top;
   if (top > 0) Fields::refuse("top_logprobs", "needs logprobs", "set 'logprobs' to true");
   return std::nullopt;
@@ -21,10 +25,7 @@ std::optional<int> read_logprobs(const Fields& fields) {
 
 void read_history_keys(const Fields& fields, ChatRequest& request) {
   request.continues = fields.boolean("continue_final_message", false);
-  if (!fields.boolean("add_generation_prompt", true) && !request.continues) {
-    Fields::refuse("add_generation_prompt", "is false, so the model would not answer",
-                   "leave it out, or set 'continue_final_message' to true");
-  }
+  request.wants_reply = fields.boolean("add_generation_prompt", true) || request.continues;
   if (!fields.find("truncation")) return;
   const std::string& truncation = fields.string("truncation");
   if (truncation != "auto" && truncation != "disabled") {
@@ -74,8 +75,8 @@ ChatRequest ChatRequest::read(const Json& json, const ModelDefaults& model) {
           {"messages", "continue_final_message", "add_generation_prompt", "truncation",
            "tools", "tool_choice", "parallel_tool_calls", "logprobs", "top_logprobs",
            "response_format", "format", "json_schema", "guided_json", "structured_outputs"})),
-      {{"modalities", R"(["text"])"}, {"audio"}, {"web_search_options"}, {"functions", "[]"},
-       {"function_call", R"("none")"}, {"grammar", R"("")"}, {"guided_grammar"}, {"guided_regex"},
+      {{"modalities", R"(["text"])"}, {"audio"}, {"web_search_options"}, {"functions"},
+       {"grammar"}, {"guided_grammar"}, {"guided_regex"},
        {"guided_choice"}});
   // clang-format on
 
@@ -98,8 +99,8 @@ TextRequest TextRequest::read(const Json& json, const ModelDefaults& model) {
   // clang-format off
   const Fields fields(request.ignored_keys, json, "",
       with_setting_keys({"prompt", "echo", "logprobs", "best_of"}),
-      {{"suffix", R"("")"}, {"response_format", R"({"type":"text"})"}, {"json_schema"},
-       {"guided_json"}, {"structured_outputs"}, {"grammar", R"("")"}, {"guided_grammar"},
+      {{"suffix"}, {"response_format", R"({"type":"text"})"}, {"json_schema"},
+       {"guided_json"}, {"structured_outputs"}, {"grammar"}, {"guided_grammar"},
        {"guided_regex"}, {"guided_choice"}});
   // clang-format on
 

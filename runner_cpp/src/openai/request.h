@@ -25,6 +25,7 @@ struct ChatRequest : RequestSettings {
   std::optional<bool> thinking;
   std::string thinking_key;  // the place of the key that set it
   int thinking_budget = -1;  // in tokens; negative for no limit
+  bool wants_reply = true;   // otherwise the prompt ends with the last message, and is only counted
   bool continues = false;    // the reply goes on from the last message, an assistant's
   std::optional<bool>
       truncates;             // whether old turns may be dropped; unset leaves it to the session

@@ -38,7 +38,8 @@ bool read_digits(std::string_view text, Number& number) {
 // ones wrap around.
 uint64_t read_seed(const Fields& fields, uint64_t absent) {
   const std::string_view key = fields.first_of(kSeedKeys);
-  const std::string text = fields.find(key) ? fields[key].text() : "-1";
+  std::string text = fields.find(key) ? fields[key].text() : "-1";
+  if (text.size() > 2 && text.substr(text.size() - 2) == ".0") text.resize(text.size() - 2);
   if (text == "-1") return absent;
   const bool negative = text[0] == '-';
   uint64_t value = 0;
@@ -77,9 +78,11 @@ void read_options(const Fields& fields, RequestSettings& settings) {
   Penalties& penalties = settings.penalties;
   penalties.presence = fields.real("presence_penalty", penalties.presence, -2, 2);
   penalties.frequency = fields.real("frequency_penalty", penalties.frequency, -2, 2);
-  // For llama.cpp -2 is "until the context is full", which is the same here.
-  settings.max_tokens =
-      std::max(fields.whole(fields.first_of(kLimitKeys), settings.max_tokens, -2), -1);
+  // For llama.cpp -2 is "until the context is full", which is the same here, as is a huge limit.
+  const std::string_view key = fields.first_of(kLimitKeys);
+  const Json* limit = fields.find(key);
+  const bool is_huge = limit && limit->is_number() && limit->number() > INT32_MAX;
+  settings.max_tokens = is_huge ? -1 : std::max(fields.whole(key, settings.max_tokens, -2), -1);
   read_stops(fields, settings.stops);
 }
 
@@ -93,10 +96,11 @@ std::vector<TokenBias> read_biases(const Json& json, int vocab_size) {
                      cat("use the ids of this model's tokenizer, from 0 to ", vocab_size - 1));
     }
     const bool bans = bias.is_bool() && !bias.boolean();
-    if (!bans && !bias.is_null() && !(bias.is_number() && std::abs(bias.number()) <= kMaxBias)) {
-      Fields::refuse(cat("logit_bias.", id), "is not a number from -100 to 100");
+    if (!bans && !bias.is_null() && !bias.is_number()) {
+      Fields::refuse(cat("logit_bias.", id), "is not a number");
     }
-    if (!bias.is_null()) biases[token] = bans ? -kMaxBias : bias.number();
+    if (!bias.is_null())
+      biases[token] = bans ? -kMaxBias : std::clamp(bias.number(), -kMaxBias, kMaxBias);
   };
   if (json.is_object()) {
     for (const Json& bias : json.members()) add(bias.key(), bias);

@@ -51,7 +51,7 @@ const ReplyRules::Tool& chosen_tool(const Fields& choice, const ReplyRules& rule
 
 Choice read_mode(const std::string& mode) {
   if (mode == "none") return Choice::kNone;
-  if (mode == "auto") return Choice::kAuto;
+  if (mode == "auto" || mode.empty()) return Choice::kAuto;
   if (mode == "required" || mode == "any") return Choice::kRequired;
   Fields::refuse("tool_choice", cat("is '", mode.substr(0, 80), "'"),
                  R"(use none, auto, required or {"type":"function","function":{"name":...}})");
@@ -69,8 +69,11 @@ void read_allowed_tools(const Fields& allowed, ReplyRules& rules) {
 }
 
 void read_tool_choice(const Fields& request, ReplyRules& rules) {
-  if (request["tool_choice"].is_string()) {
-    rules.tool_choice = read_mode(request.string("tool_choice"));
+  const Json& given = request["tool_choice"];
+  const bool is_typed_mode = given.is_object() && given.members().size() == 1 && given.find("type");
+  if (given.is_string() || is_typed_mode) {
+    rules.tool_choice = read_mode(
+        is_typed_mode ? request.object("tool_choice", {"type"}).string("type") : given.string());
     if (rules.tool_choice == Choice::kRequired && rules.tools.empty()) {
       Fields::refuse("tool_choice", "requires a call", "give 'tools'");
     }
@@ -129,6 +132,7 @@ void read_response_format(const Fields& request, ReplyRules& rules) {
   if (!request.find("response_format")) return;
 
   const Fields format = request.object("response_format", {"type", "json_schema", "schema"});
+  if (format.json().members().empty()) return;
   const std::string& type = format.string("type");
   if (type != "text" && type != "json_object" && type != "json_schema") {
     Fields::refuse(format.place("type"), cat("is '", type.substr(0, 80), "'"),

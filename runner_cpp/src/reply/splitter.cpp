@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/bytes.h"
+#include "reply/unmarked_calls.h"
 
 namespace qnn_llama {
 namespace {
@@ -101,7 +102,8 @@ bool ReplySplitter::read_reasoning() {
   const size_t size = text_end(held_, mark);
   pass_text(size);
   if (mark != closed) {
-    attempt(mark - size + call_open_.size(), form_.calls->format.syntax, form_.calls->marked);
+    attempt(mark - size + call_open_.size(), form_.calls->format.syntax,
+            form_.calls->after_free_mark());
     return true;
   }
   held_.erase(0, mark - size + close.size());
@@ -119,7 +121,7 @@ bool ReplySplitter::read_answer_start() {
     attempt(start, CallSyntax::kObject, form_.calls->marked);
   } else if (form_.calls && !form_.content_is_json && !is_marked) {
     part_ = Part::kUnmarked;
-    attempt(start, CallSyntax::kUnmarked, form_.calls->unmarked_any_order);
+    attempt(start, CallSyntax::kUnmarked, form_.calls->loose);
   } else {
     part_ = Part::kContent;
   }
@@ -138,18 +140,25 @@ bool ReplySplitter::read_unmarked() {
     }
     const std::string_view rest = std::string_view(held_).substr(call.read);
     if (schema::is_space(rest[0]) || rest[0] == ';') continue;
-    if (call.in_fence && starts_with(rest, kFence)) {
-      call.read += kFence.size() - 1;
+    const std::string_view close = call.in_fence ? kFence : form_.calls->format.close;
+    if (!close.empty() && starts_with(rest, close)) {
+      call.read += close.size() - 1;
       call.in_fence = false;
-    } else if (call.in_fence && starts_with(kFence, rest) && !finished_) {
+    } else if (starts_with(close, rest) && !finished_) {
       return false;
     } else {
-      matcher_->start(call.state, CallSyntax::kUnmarked, form_.calls->unmarked_any_order);
+      matcher_->start(call.state, CallSyntax::kUnmarked, form_.calls->loose);
       fits = form_.calls->several && matcher_->step(call.state, rest[0]);
     }
   }
   if (fits && !finished_) return false;
-  if (fits && call.state.done()) {
+  fits = fits && call.state.done();
+  for (size_t i = 0; fits && i < calls_.size(); ++i) {
+    const auto checked = read_unmarked_call(calls_[i].json, *form_.calls);
+    fits = checked.has_value();
+    if (fits) calls_[i] = *checked;
+  }
+  if (fits) {
     pass_calls();
     held_.clear();
   }
@@ -228,9 +237,9 @@ void ReplySplitter::pass_calls() {
   Attempt& call = *call_;
   for (size_t i = std::max<size_t>(call.begun, 1) - 1; i < calls_.size(); ++i) {
     const std::string& arguments = calls_[i].arguments;
-    if (arguments.empty() || !(calls_[i].whole || form_.streams_calls)) return;
+    if (!calls_[i].name || arguments.empty() || !(calls_[i].whole || form_.streams_calls)) return;
     if (i == call.begun) {
-      sink_.begin_call(calls_[i].name());
+      sink_.begin_call(*calls_[i].name);
       ++call.begun, call.sent = 0;
       has_call_ = true;
     }

@@ -12,11 +12,16 @@ int room_for_answer(int room) { return std::max(room / 4, std::min(room / 2, kSh
 
 }  // namespace
 
-ThinkingBudget::ThinkingBudget(const Tokenizer& tokenizer, const std::string& close_mark,
-                               int budget, int room)
-    : closing_(tokenizer.encode("\n" + close_mark, ControlTokens::kRecognised)),
+ThinkingBudget::ThinkingBudget(const Tokenizer& tokenizer, const ThinkingFormat& marks, int budget,
+                               int room)
+    : closing_(tokenizer.encode("\n" + marks.close, ControlTokens::kRecognised)),
       limit_(room - room_for_answer(room)) {
   if (budget >= 0) limit_ = std::min(limit_, budget);
+  for (const std::string& mark : {marks.open, marks.close}) {
+    for (const int32_t id : tokenizer.encode(mark, ControlTokens::kRecognised)) {
+      if (tokenizer.bytes(id) == mark) marks_.push_back(id);
+    }
+  }
 }
 
 int32_t ThinkingBudget::replace(int32_t drawn, int written, bool ends_reply) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "history/history.h"
+#include "openai/messages.h"
 
 namespace qnn_llama {
 namespace {
@@ -120,7 +121,9 @@ class Conversation {
   }
 
   void read_result(const Fields& item) {
-    Json message = text_message("tool", read_optional_text(item, "output"));
+    const Json* output = item.find("output");
+    Json message = text_message(
+        "tool", output && is_data(*output) ? output->text() : read_optional_text(item, "output"));
     message.set("tool_call_id", item.string("call_id"));
     add(std::move(message));
   }

@@ -21,7 +21,7 @@ Json pick(const Json& object, const Fields::Keys& keys) {
 
 void refuse_unsupported(const Json& json) {
   for (const char* key : {"previous_response_id", "conversation", "prompt"}) {
-    if (!json.find(key)) continue;
+    if (!json.find(key) || json[key].text() == R"("")") continue;
     Fields::refuse(key, "is not supported, since nothing is stored",
                    "leave it out, and send the whole conversation as 'input'");
   }

@@ -55,11 +55,6 @@ std::string escaped(std::string_view text) {
 
 }  // namespace
 
-std::string CallText::name() const {
-  const Json head = Json::parse(before + "0}");
-  return (head.find("name") ? head : Json::parse(before + "0" + after))["name"].string();
-}
-
 char CallMatcher::State::space_in_call() const {
   if (*expected) return 0;
   if (phase == kJson) return json.after_separator() ? ' ' : 0;
@@ -89,7 +84,7 @@ bool CallMatcher::step(State& s, uint8_t byte) {
     case kStart:
       return start_byte(s, byte);
     case kLanguage:
-      if (byte == '_' || (byte >= 'a' && byte <= 'z')) return true;
+      if (byte == '_' || (byte >= 'a' && byte <= 'z') || (byte >= 'A' && byte <= 'Z')) return true;
       return s.phase = kStart, step(s, byte);
     case kBeforeItem:
       if (s.syntax == CallSyntax::kPython && byte == '{') {
@@ -131,7 +126,7 @@ bool CallMatcher::enter_json_string(State& s) {
 }
 
 std::string_view CallMatcher::State::delimiters() const {
-  return syntax == CallSyntax::kTags && !quote ? "\"\\>\n\t\r" : "\"\\'";
+  return syntax == CallSyntax::kTags && !quote ? "\"\\>\n\t\r" : "\"\\'\n\t";
 }
 
 bool CallMatcher::start_byte(State& s, uint8_t byte) {
@@ -148,7 +143,7 @@ bool CallMatcher::start_byte(State& s, uint8_t byte) {
 
 bool CallMatcher::begin_call(State& s) {
   if (transcript_) {
-    if (!transcript_->empty() && !transcript_->back().whole)
+    if (!transcript_->empty() && transcript_->back().json.rfind('}') == std::string::npos)
       transcript_->pop_back();  // a false start
     transcript_->emplace_back();
   }
@@ -213,6 +208,7 @@ bool CallMatcher::literal_byte(State& s, uint8_t byte) {
     }
     if (byte == ',' || byte == '}') return false;
   }
+  if (byte == '(' || byte == ')') return feed(s, byte == '(' ? "[" : "]");  // a tuple
   if (byte == '"' || byte == '\'') return s.quote = byte, feed(s, "\"");
   for (const auto& [python, json] : kConstants) {
     if (char(byte) != python[0]) continue;
@@ -228,7 +224,7 @@ bool CallMatcher::quoted_byte(State& s, uint8_t byte) {
     return (byte == '\'' || feed(s, "\\")) && feed(s, bytes_of(byte));
   }
   if (byte == '\\') return s.escaped = true, could_feed(s, "\\");
-  if (byte != s.quote) return byte == '"' ? feed(s, "\\\"") : feed(s, bytes_of(byte));
+  if (byte != s.quote) return feed_text(s, bytes_of(byte));
   s.quote = 0;
   return feed(s, "\"");
 }
@@ -267,14 +263,21 @@ bool CallMatcher::feed(State& s, std::string_view json) {
     const int depth = s.json.depth();
     const bool counts = s.json.in_string() || !is_space(byte);
     if (!json_.step(s.json, byte)) return false;
-    const bool in_arguments = std::max(depth, s.json.depth()) >= kArgumentsDepth;
-    s.has_arguments |= in_arguments;
-    if (!transcript_ || !counts) continue;
-    CallText& call = transcript_->back();
-    (in_arguments ? call.arguments : call.whole ? call.after : call.before) += byte;
-    call.whole |= in_arguments && s.json.depth() < kArgumentsDepth;
+    s.has_arguments |= s.json.depth() >= kArgumentsDepth;
+    if (transcript_ && counts) transcribe(byte, depth, s.json.depth());
   }
   return true;
+}
+
+void CallMatcher::transcribe(char byte, int depth_before, int depth) {
+  CallText& call = transcript_->back();
+  call.json += byte;
+  if (std::max(depth_before, depth) >= kArgumentsDepth) call.arguments += byte;
+  call.whole |= depth_before >= kArgumentsDepth && depth < kArgumentsDepth;
+  const bool begins = depth_before < kArgumentsDepth && depth == kArgumentsDepth;
+  if (call.name || !(begins || (depth == 0 && byte == '}'))) return;
+  const Json so_far = Json::parse(begins ? call.json + "}}" : call.json);
+  if (const Json* name = so_far.find("name")) call.name = name->string();
 }
 
 bool CallMatcher::feed_text(State& s, std::string_view text) { return feed(s, escaped(text)); }

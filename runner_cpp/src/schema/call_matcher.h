@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,18 +21,24 @@ namespace qnn_llama::schema {
 struct CallRules {
   const Schema* schema = nullptr;
   Node marked = kNothing;  // as the model's format has them
-  // Calls that lack their marks may use either of the usual keys for the arguments. The first node
-  // has the name before the arguments, and the second has any order.
-  Node unmarked = kNothing, unmarked_any_order = kNothing;
+  // Where no mask has steered it, a call may use either of the usual keys for its arguments. The
+  // first node has the name before the arguments, and the second also after them.
+  Node unmarked = kNothing, name_first_or_last = kNothing;
+  Node loose = kNothing;  // any object that has only a call's keys, and names only an offered tool
   ToolFormat format{};
   bool several = false;
+
+  // What follows a call's mark in the thinking, where the masks wait for the arguments.
+  Node after_free_mark() const {
+    return format.syntax == CallSyntax::kObject ? name_first_or_last : marked;
+  }
 };
 
 // The JSON of a call so far, without white space.
 struct CallText {
-  std::string name() const;  // once the arguments have begun, if the name comes before them
-
-  std::string before, arguments, after;
+  std::string json;
+  std::optional<std::string> name;  // once it is known, and the arguments have begun
+  std::string arguments;
   bool whole = false;  // the arguments have ended
 };
 
@@ -69,8 +76,11 @@ class CallMatcher {
    public:
     JsonMatcher::State json;
 
-    // Whether a tool has been named and its arguments have begun. Before that it may be other text.
-    bool is_call() const { return has_arguments; }
+    // Whether the arguments have begun, in Python with a keyword. Before that it may be other text.
+    bool is_call() const {
+      return has_arguments &&
+             !(syntax == CallSyntax::kPython && (phase == kBeforeKey || phase == kKey));
+    }
     bool done() const { return phase == kDone && !*expected; }
     bool is_fenced() const { return fenced; }
     bool is_bare_object() const { return syntax == CallSyntax::kObject && !fenced; }
@@ -111,6 +121,7 @@ class CallMatcher {
   bool is_whole_value(State s, std::string_view json);
 
   bool feed(State& s, std::string_view json);
+  void transcribe(char byte, int depth_before, int depth);
   bool feed_text(State& s, std::string_view text);
   bool could_feed(const State& s, std::string_view json);
 

@@ -28,6 +28,18 @@ Shape call_of(std::vector<Property> properties) {
   return call;
 }
 
+// Keys of patterns may come in any order.
+Node add_loose_call(Schema& schema, const std::vector<const ReplyRules::Tool*>& tools) {
+  Json keys = Json::parse(R"({"^(arguments|parameters)$": {"type": ["object", "string"]},
+      "^type$": {"const": "function"}, "^id$": {"type": "string"}, "^function$": {"$ref": "#"}})");
+  Json names = Json::array({});
+  for (const ReplyRules::Tool* tool : tools) names.push_back(tool->name);
+  keys.set("^name$", Json::object({{"enum", names}}));
+  const Json call = Json::object(
+      {{"type", "object"}, {"patternProperties", keys}, {"additionalProperties", false}});
+  return schema.add(call, "the names of the tools", {});
+}
+
 }  // namespace
 
 std::vector<const ReplyRules::Tool*> callable_tools(const ReplyRules& rules) {
@@ -71,7 +83,8 @@ CallRules add_calls(Schema& schema, const std::vector<const ReplyRules::Tool*>& 
   rules.marked = schema.add(std::move(marked));
   rules.unmarked = schema.add(unmarked);
   unmarked.insert(unmarked.end(), name_last.begin(), name_last.end());
-  rules.unmarked_any_order = schema.add(std::move(unmarked));
+  rules.name_first_or_last = schema.add(std::move(unmarked));
+  rules.loose = add_loose_call(schema, tools);
   return rules;
 }
 

@@ -67,7 +67,7 @@ ReplyMatcher::State ReplyMatcher::start(const ReplyRules& rules) {
   for (const char byte : rules.begun) {
     if (step(s, byte)) continue;
     throw Error(Code::kInvalidArgument, "the reply to be continued fits no schema of the request",
-                "begin it as 'response_format' or the tools ask, or leave those out");
+                "begin it as the schema or the tools ask, or leave those out");
   }
   return s;
 }
@@ -134,7 +134,7 @@ bool ReplyMatcher::try_call(State& s, uint8_t byte) {
 void ReplyMatcher::step_thinking(State& s, uint8_t byte) {
   if (search(think_close(), s.found_close, byte)) return enter_answer(s, 0);
   if (!calls() || call_open().empty() || !search(call_open(), s.found_call, byte)) return;
-  call_matcher_->start(s, calls_.format.syntax, calls_.marked);
+  call_matcher_->start(s, calls_.format.syntax, calls_.after_free_mark());
   s.tries_call = true, s.unmarked = false, s.found_call = 0;
 }
 

@@ -93,6 +93,7 @@ CachedRequest Session::write_request_prompt(ChatRequest& request) {
   CachedRequest owner = owner_on(restored_ids_.empty() ? now() : restored_date_);
   if (!restored_ids_.empty() && owner.shared_ids != restored_ids_) owner = owner_on(now());
 
+  if (!request.wants_reply) options.ending = ChatOptions::Ending::kLastMessage;
   if (request.continues) options.ending = ChatOptions::Ending::kWithinLastMessage;
   if (request.truncates.value_or(truncates_)) {
     request.dropped_messages = static_cast<int>(fit_chat(history, options, request.max_tokens));

@@ -61,6 +61,10 @@ std::string Session::complete_chat(const Json& json, const ChunkCallback& on_chu
   }
   qnn_llama_request settings = default_request();
   ChatRequest request = ChatRequest::read(json, {settings.sampling, model_->manifest.vocab_size});
+  if (!request.wants_reply) {
+    Fields::refuse("add_generation_prompt", "is false, so the model would not answer",
+                   "leave it out, or set 'continue_final_message' to true");
+  }
   settings.max_tokens = request.max_tokens;
 
   ReplyRules& rules = request.rules;

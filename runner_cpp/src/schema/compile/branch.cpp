@@ -20,6 +20,17 @@ const Automaton* try_automaton(const std::vector<Pattern>& patterns, const Json*
   }
 }
 
+// The keyword of the format, if the conditions are one format and one pattern.
+const Json* format_beside_pattern(const std::vector<Clause::Match>& matches) {
+  const auto is = [&](size_t i, std::string_view key) {
+    return !matches[i].pattern.negated && matches[i].keyword->key() == key;
+  };
+  for (size_t i = 0; matches.size() == 2 && i < 2; ++i) {
+    if (is(i, "format") && is(1 - i, "pattern")) return matches[i].keyword;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 bool same_scalar(const Json& a, const Json& b) {
@@ -35,7 +46,17 @@ const Automaton& Strings::automaton(Workspace& workspace, std::vector<Gap>& gaps
   std::vector<Pattern> patterns;
   for (const Clause::Match& condition : conditions) patterns.push_back(condition.pattern);
   std::vector<Gap> of_all;
-  if (const Automaton* all = try_automaton(patterns, nullptr, workspace, of_all)) return *all;
+  if (const Automaton* all = try_automaton(patterns, nullptr, workspace, of_all)) {
+    const Json* format =
+        all->can_end(Automaton::kStart, kUnbounded) ? nullptr : format_beside_pattern(matches);
+    if (!format) return *all;
+    // Zod calls a time without a zone "time" too, and its pattern says what it means.
+    gaps.push_back({format, "it contradicts the pattern"});
+    Strings rest = *this;
+    rest.matches.erase(std::find_if(rest.matches.begin(), rest.matches.end(),
+                                    [&](const auto& match) { return match.keyword == format; }));
+    return rest.automaton(workspace, gaps);
+  }
 
   patterns.clear();
   const Automaton* most = &Automaton::any_text();

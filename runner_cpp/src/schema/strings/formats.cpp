@@ -108,6 +108,13 @@ std::map<std::string_view, Format> all_formats() {
       {"relative-json-pointer", {cat("(0|[1-9]\\d*)(#|", pointer, ")")}},
       {"byte", {cat("(", base64, "{4})*(", base64, "{2}==|", base64, "{3}=)?")}},
   };
+  // pydantic's own names.
+  formats["base64"] = formats["byte"];
+  formats["ipvanyaddress"] = {cat("(", ipv4(), "|", ipv6(), ")")};
+  for (const char* name : {"uuid1", "uuid3", "uuid4", "uuid5", "uuid6", "uuid7", "uuid8"}) {
+    formats[name] = {
+        cat(kHex, "{8}-", kHex, "{4}-", name[4], kHex, "{3}-[89ABab]", kHex, "{3}-", kHex, "{12}")};
+  }
   for (auto& [name, format] : formats) format.pattern = "^" + format.pattern + "$";
   for (const char* name : {"idn-email", "idn-hostname", "regex"}) formats[name] = {};
   return formats;
