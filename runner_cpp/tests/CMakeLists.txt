@@ -1,8 +1,9 @@
 add_subdirectory(schema)
 add_subdirectory(text)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp requests/*.cpp)
 add_executable(qnn_llama_tests ${sources})
+target_include_directories(qnn_llama_tests PRIVATE .)
 target_link_libraries(qnn_llama_tests PRIVATE qnn_llama_core)
 target_compile_definitions(qnn_llama_tests PRIVATE
   GOLDEN_PTE="${PROJECT_SOURCE_DIR}/../tests/golden/format1.pte")

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "check.h"
-#include "schema/constraint.h"
+#include "masks/constraint.h"
 #include "toy_model.h"
 
 using namespace qnn_llama;

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "check.h"
-#include "schema/constraint.h"
+#include "masks/constraint.h"
 #include "text/sample.h"
 
 using namespace qnn_llama;

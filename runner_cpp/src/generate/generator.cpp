@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "base/error.h"
-#include "schema/constraint.h"
+#include "masks/constraint.h"
 
 namespace qnn_llama {
 namespace {

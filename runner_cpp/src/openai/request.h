@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/json.h"
+#include "masks/rules.h"
 #include "openai/settings.h"
-#include "schema/rules.h"
 
 namespace qnn_llama {
 

@@ -1,8 +1,8 @@
 // Reads what a chat request asks of its reply's form: its tools, and its response format.
 #pragma once
 
+#include "masks/rules.h"
 #include "openai/fields.h"
-#include "schema/rules.h"
 
 namespace qnn_llama {
 

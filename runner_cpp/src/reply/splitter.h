@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "masks/call_matcher.h"
 #include "prompt/chat.h"
-#include "schema/call_matcher.h"
 
 namespace qnn_llama {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "schema/call_matcher.h"
+#include "masks/call_matcher.h"
 
 namespace qnn_llama {
 

@@ -12,8 +12,8 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "generate/sampler.h"
-#include "schema/constraint.h"
-#include "schema/reply_matcher.h"
+#include "masks/constraint.h"
+#include "masks/reply_matcher.h"
 
 namespace qnn_llama {
 namespace {

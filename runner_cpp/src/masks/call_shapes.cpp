@@ -1,4 +1,4 @@
-#include "schema/call_shapes.h"
+#include "masks/call_shapes.h"
 
 #include <utility>
 

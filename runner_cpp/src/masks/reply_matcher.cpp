@@ -1,11 +1,11 @@
-#include "schema/reply_matcher.h"
+#include "masks/reply_matcher.h"
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
-#include "schema/call_shapes.h"
+#include "masks/call_shapes.h"
 
 namespace qnn_llama::schema {
 namespace {

@@ -1,4 +1,4 @@
-#include "schema/constraint.h"
+#include "masks/constraint.h"
 
 #include <algorithm>
 #include <map>
@@ -9,8 +9,8 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
-#include "schema/reply_matcher.h"
-#include "schema/scalar_end.h"
+#include "masks/reply_matcher.h"
+#include "masks/scalar_end.h"
 #include "schema/strings/token_groups.h"
 #include "schema/vocabulary.h"
 

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "base/token_mask.h"
-#include "schema/reply_matcher.h"
+#include "masks/reply_matcher.h"
 #include "schema/vocabulary.h"
 
 namespace qnn_llama::schema {

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "check.h"
-#include "schema/reply_matcher.h"
+#include "masks/reply_matcher.h"
 
 using namespace qnn_llama;
 

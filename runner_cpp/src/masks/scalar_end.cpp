@@ -1,4 +1,4 @@
-#include "schema/scalar_end.h"
+#include "masks/scalar_end.h"
 
 #include <optional>
 #include <utility>

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/token_mask.h"
-#include "schema/call_matcher.h"
-#include "schema/rules.h"
+#include "masks/call_matcher.h"
+#include "masks/rules.h"
 #include "tokenizer/tokenizer.h"
 
 namespace qnn_llama {

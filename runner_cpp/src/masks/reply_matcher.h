@@ -8,9 +8,9 @@
 #include <string>
 #include <string_view>
 
-#include "schema/call_matcher.h"
+#include "masks/call_matcher.h"
+#include "masks/rules.h"
 #include "schema/json_matcher.h"
-#include "schema/rules.h"
 #include "schema/schema.h"
 
 namespace qnn_llama::schema {

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "schema/call_matcher.h"
-#include "schema/rules.h"
+#include "masks/call_matcher.h"
+#include "masks/rules.h"
 #include "schema/schema.h"
 
 namespace qnn_llama::schema {

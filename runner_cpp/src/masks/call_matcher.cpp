@@ -1,4 +1,4 @@
-#include "schema/call_matcher.h"
+#include "masks/call_matcher.h"
 
 #include <algorithm>
 #include <cstring>
