@@ -234,3 +234,13 @@ class Driver:
 
     def chats(self, chats, now=None):
         return runner_ids(self.format, self.command[1].read_bytes(), chats, now or time.time())
+
+
+def real_templates(source):
+    """The tokenizer's own, and with the first tokenizer those in the folder LLM_TEST_TEMPLATES."""
+    folder = os.environ.get("LLM_TEST_TEMPLATES") if source == REAL_TOKENIZERS[0] else None
+    exported, tokenizer = real_tokenizer(source)
+    tokenizer.bos_token, tokenizer.eos_token = exported.bos_token, exported.eos_token
+    templates = {"own": exported.chat_template}
+    templates |= {p.name: p.read_text() for p in sorted(Path(folder).iterdir())} if folder else {}
+    return tokenizer, templates

@@ -1,12 +1,10 @@
 """Histories that a template rejects, and begun replies, on model-written templates."""
 
-import os
 import random
 import re
 import time
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import pytest
 from test_chat import (
@@ -20,7 +18,7 @@ from test_chat import (
     turns,
 )
 from test_chat_tools import BARE, FIND, HERMES, TAGGED, TAGS, tool_tokenizer
-from text_support import REAL_TOKENIZERS, real_tokenizer
+from text_support import REAL_TOKENIZERS, real_templates
 
 from llm.text.chat import chat_traits, unverified_format
 from llm.text.chat_check import runner_ids
@@ -253,12 +251,7 @@ def test_only_a_reply_without_calls_can_go_on():
 @pytest.mark.real
 @pytest.mark.parametrize("source", [s for s in REAL_TOKENIZERS if not s.endswith(".json")])
 def test_real_templates(source):
-    """The tokenizer's own, and with the first tokenizer those in the folder LLM_TEST_TEMPLATES."""
-    folder = os.environ.get("LLM_TEST_TEMPLATES") if source == REAL_TOKENIZERS[0] else None
-    exported, tokenizer = real_tokenizer(source)
-    tokenizer.bos_token, tokenizer.eos_token = exported.bos_token, exported.eos_token
-    templates = {"own": exported.chat_template}
-    templates |= {p.name: p.read_text() for p in sorted(Path(folder).iterdir())} if folder else {}
+    tokenizer, templates = real_templates(source)
     for name, tokenizer.chat_template in templates.items():
         runner = Runner(tokenizer)
         if "cannot read calls" in runner.format["tools"]:

@@ -1,14 +1,20 @@
 """Tools and reasoning against `apply_chat_template`, on model-written templates."""
 
 import json
-import os
 import random
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from test_chat import CONTROLS, PROMPT, THINKING, chat_tokenizer, template_ids, turns
-from text_support import MARKS, REAL_TOKENIZERS, Driver, MarksAsText, mixed_text, real_tokenizer
+from text_support import (
+    MARKS,
+    REAL_TOKENIZERS,
+    Driver,
+    MarksAsText,
+    mixed_text,
+    real_templates,
+    real_tokenizer,
+)
 
 from llm.text.chat import chat_traits
 from llm.text.chat_template import Chat, Template, conversation
@@ -289,12 +295,7 @@ def test_a_models_own_tags_for_reasoning_are_found():
 @pytest.mark.real
 @pytest.mark.parametrize("source", [s for s in REAL_TOKENIZERS if not s.endswith(".json")])
 def test_real_templates(source, tmp_path):
-    """The tokenizer's own, and with the first tokenizer those in the folder LLM_TEST_TEMPLATES."""
-    folder = os.environ.get("LLM_TEST_TEMPLATES") if source == REAL_TOKENIZERS[0] else None
-    exported, tokenizer = real_tokenizer(source)
-    tokenizer.bos_token, tokenizer.eos_token = exported.bos_token, exported.eos_token
-    templates = {"own": exported.chat_template}
-    templates |= {p.name: p.read_text() for p in sorted(Path(folder).iterdir())} if folder else {}
+    tokenizer, templates = real_templates(source)
     for name, tokenizer.chat_template in templates.items():
         driver = Driver(tokenizer, tmp_path)
         calls, driver.format["tools"] = driver.format["tools"], HERMES  # even if it is refused

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -25,6 +26,12 @@ std::string_view bytes_of(const T& value) {
 
 inline bool starts_with(std::string_view text, std::string_view start) {
   return text.substr(0, start.size()) == start;
+}
+
+// Changes only ASCII letters, whatever the locale.
+inline std::string lower_case(std::string text) {
+  for (char& letter : text) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
+  return text;
 }
 
 // Part of a file, for a reader that needs it aligned. It is copied only if it is not, which happens

@@ -182,6 +182,10 @@ std::string_view Manifest::section(const std::string& name) const {
   return found->second;
 }
 
+bool Manifest::is_stop_id(int32_t id) const {
+  return std::find(stop_ids.begin(), stop_ids.end(), id) != stop_ids.end();
+}
+
 void Manifest::check_ids(const std::vector<int32_t>& ids) const {
   for (const int32_t id : ids) {
     if (id >= 0 && id < logits.count) continue;

@@ -90,6 +90,7 @@ struct Manifest {
   size_t slot_bytes() const;
   // Throws Error for an id that the model lacks.
   void check_ids(const std::vector<int32_t>& ids) const;
+  bool is_stop_id(int32_t id) const;
 
   std::string name;  // the model's
   std::map<std::string, std::string_view> sections;

@@ -215,8 +215,7 @@ Generator::Stop Generator::accept(int row) {
   int32_t id = sampler_.sample(logits, ids_, mask);
   if (steering) id = steering->replace(id);
   ids_.push_back(id);
-  const std::vector<int32_t>& stop_ids = manifest_.stop_ids;
-  const bool is_stop = std::find(stop_ids.begin(), stop_ids.end(), id) != stop_ids.end();
+  const bool is_stop = manifest_.is_stop_id(id);
   const std::string_view text = is_stop ? "" : decoder_.push(id);
   report(id, text);
   if (is_stop) return QNN_LLAMA_STOP_ID;

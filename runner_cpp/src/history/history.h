@@ -19,6 +19,8 @@ struct History {
   Json tools;  // a list, or null
 };
 
+constexpr size_t kShortIdSize = 9;  // Mistral's templates take a call's id of no other size
+
 inline Json text_message(std::string_view role, std::string_view content) {
   return Json::object({{"role", role}, {"content", content}});
 }

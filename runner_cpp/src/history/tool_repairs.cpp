@@ -9,8 +9,7 @@
 namespace qnn_llama::repairs {
 namespace {
 
-// Mistral's templates take only ids of this form.
-constexpr size_t kIdSize = 9;
+// Mistral's templates take only ids of these characters.
 constexpr std::string_view kIdCharacters =
     "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
 
@@ -81,9 +80,9 @@ void simplify_type(Json& schema) {
 
 // The same id always gives the same, so a growing history keeps its cache.
 std::string short_id(const std::string& id) {
-  if (id.size() == kIdSize && id.find_first_not_of(kIdCharacters) == id.npos) return id;
+  if (id.size() == kShortIdSize && id.find_first_not_of(kIdCharacters) == id.npos) return id;
   std::string result;
-  for (uint64_t hash = xxh64(id); result.size() < kIdSize; hash /= kIdCharacters.size()) {
+  for (uint64_t hash = xxh64(id); result.size() < kShortIdSize; hash /= kIdCharacters.size()) {
     result += kIdCharacters[hash % kIdCharacters.size()];
   }
   return result;

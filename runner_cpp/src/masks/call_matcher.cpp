@@ -254,8 +254,7 @@ bool CallMatcher::plain_byte(State& s, uint8_t byte) {
 
 // Whether an argument's value would be whole after `json`.
 bool CallMatcher::is_whole_value(State s, std::string_view json) {
-  const auto takes = [&](uint8_t byte) { return json_.step(s.json, byte); };
-  return std::all_of(json.begin(), json.end(), takes) && (could_feed(s, ",") || could_feed(s, "}"));
+  return json_.step_over(s.json, json) && (could_feed(s, ",") || could_feed(s, "}"));
 }
 
 bool CallMatcher::feed(State& s, std::string_view json) {
@@ -284,8 +283,7 @@ bool CallMatcher::feed_text(State& s, std::string_view text) { return feed(s, es
 
 bool CallMatcher::could_feed(const State& s, std::string_view json) {
   JsonMatcher::State state = s.json;
-  const auto takes = [&](uint8_t byte) { return json_.step(state, byte); };
-  return std::all_of(json.begin(), json.end(), takes);
+  return json_.step_over(state, json);
 }
 
 }  // namespace qnn_llama::schema

@@ -1,24 +1,14 @@
 #include "openai/choice.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/bytes.h"
 #include "base/xxh64.h"
+#include "history/history.h"
 #include "openai/envelope.h"
 #include "openai/spelling.h"
 
 namespace qnn_llama {
-namespace {
-
-constexpr size_t kMistralIdSize = 9;  // its templates refuse any other
-
-bool is_stop_id(const Model& model, int32_t id) {
-  const std::vector<int32_t>& stop_ids = model.manifest.stop_ids;
-  return std::find(stop_ids.begin(), stop_ids.end(), id) != stop_ids.end();
-}
-
-}  // namespace
 
 Choice::Choice(const Model& model, const ChatRequest& request, const Plan& plan, int index)
     : model_(model),
@@ -55,13 +45,13 @@ const std::vector<int32_t>& Choice::banned() {
 
 // A call that has been opened will end the thinking by itself.
 int32_t Choice::replace(int32_t drawn) {
-  const bool stops = is_stop_id(model_, drawn);
+  const bool stops = model_.manifest.is_stop_id(drawn);
   if (!splitter_.in_reasoning() || (splitter_.in_call() && !stops)) return drawn;
   return budget_->replace(drawn, tokens_, stops);
 }
 
 bool Choice::add(const DrawnToken& token) {
-  if (is_stop_id(model_, token.id)) return true;
+  if (model_.manifest.is_stop_id(token.id)) return true;
   const Tokenizer& tokenizer = *model_.tokenizer;
   const bool was_reasoning = splitter_.in_reasoning();
   if (splitter_.is_in_mark(tokenizer.bytes(token.id))) {
@@ -164,7 +154,7 @@ Json Choice::describe(const Call& call, bool in_delta) const {
     const std::string id = hex_id(Xxh64().update(bytes_of(parts)).digest());
     const CallSyntax syntax = request_.rules.tool_format.syntax;
     const bool is_mistral = syntax == CallSyntax::kList || syntax == CallSyntax::kNamed;
-    result.set("id", is_mistral ? id.substr(0, kMistralIdSize) : "call_" + id);
+    result.set("id", is_mistral ? id.substr(0, kShortIdSize) : "call_" + id);
     result.set("type", "function");
     function.set("name", *call.name);
   }

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/bytes.h"
+
 namespace qnn_llama {
 namespace {
 
@@ -37,7 +39,7 @@ class Reader {
       if (value->is_object()) {
         read(fields.object(key, kInnerKeys), kInnerKeys);
       } else if (value->is_string()) {
-        read_word(value->string(), fields.place(key));
+        read_word(lower_case(value->string()), fields.place(key));
       } else if (value->is_number()) {
         budget_ = {fields.whole(key, -1, -1), fields.place(key)};
       } else {
@@ -58,8 +60,7 @@ class Reader {
   }
 
  private:
-  void read_word(std::string word, const std::string& place) {
-    for (char& letter : word) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
+  void read_word(const std::string& word, const std::string& place) {
     const auto is_among = [&](const Fields::Keys& words) {
       return std::count(words.begin(), words.end(), word) > 0;
     };

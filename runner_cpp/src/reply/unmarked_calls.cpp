@@ -14,9 +14,7 @@ using schema::Shape;
 bool fits(const Json& value, Node node, schema::JsonMatcher& matcher) {
   schema::JsonMatcher::State state;
   matcher.start(state, node);
-  const std::string text = value.text();
-  const auto takes = [&](char byte) { return matcher.step(state, byte); };
-  return std::all_of(text.begin(), text.end(), takes) && matcher.complete(state);
+  return matcher.step_over(state, value.text()) && matcher.complete(state);
 }
 
 // Sorts the keys of a value and of its parts as a schema has them, where that makes it fit.

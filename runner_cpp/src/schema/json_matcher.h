@@ -70,8 +70,6 @@ class JsonMatcher {
     bool in_bare_value() const { return phase == kBare; }  // a number, true, false or null
     bool at_start_of_string() const { return in_string() && text.empty(); }
     bool after_separator() const;  // right after a comma or a colon
-    // Whether nothing has come yet, not even white space.
-    bool at_start() const { return depth() == 0 && phase == kBeforeValue && spaces == 0; }
 
     // Whether a string may go on with more than a few words. What it may go on with is then any
     // text of free_characters(), that of a pattern, or what is left after keep_only_words().
@@ -98,6 +96,9 @@ class JsonMatcher {
   void start(State& state, Node root);
   // After false, the state is of no use.
   bool step(State& state, uint8_t byte);
+  bool step_over(State& state, std::string_view text) {
+    return std::all_of(text.begin(), text.end(), [&](char byte) { return step(state, byte); });
+  }
   bool complete(State state);
   // Frees the words, threads and options that a state has left behind, which spoils all other
   // states.

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/bytes.h"
 #include "base/error.h"
 #include "schema/numbers.h"
 #include "schema/strings/formats.h"
@@ -19,8 +20,7 @@ uint32_t named_types(const Json& name) {
       {"str", kStrings},      {"array", kArrays},          {"list", kArrays},
       {"tuple", kArrays},     {"object", kObjects},        {"dict", kObjects},
       {"any", kAllTypes}};
-  std::string lower = name.is_null() ? "null" : name.string();
-  for (char& letter : lower) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
+  const std::string lower = name.is_null() ? "null" : lower_case(name.string());
   if (const auto found = kNames.find(lower); found != kNames.end()) return found->second;
   throw Error(Code::kInvalidArgument, cat(name.text(), " is no type of JSON"));
 }
