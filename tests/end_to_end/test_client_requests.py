@@ -270,8 +270,6 @@ def test_histories_are_put_into_a_form_that_the_template_takes(thinker, stickler
     ]
     text = prompt(stickler, [user("a"), called(*ids), *results], tools=TIDE)
     assert text.index("Ayr") < text.index("high") < text.index("Rye") < text.index("low")
-    text = prompt(thinker, [user("a"), called(*ids), *results[::-1]], tools=TIDE)
-    assert text.index("Rye") < text.index("high") < text.index("low")
     nullable = [tool("tide", port={"type": ["string", "null"]})]
     assert "tide" in prompt(stickler, [user("a")], tools=nullable)
     joined = prompt(

@@ -121,7 +121,7 @@ CASES = {
     "no names": (
         NAMES + TAGGED,
         [ASK, calls("1", "2"), result("2"), result("1")],
-        [ASK, calls("1", "2"), result("1", name="f1"), result("2", name="f2")],
+        [ASK, calls("1", "2"), result("2", name="f2"), result("1", name="f1")],
     ),
     "broken arguments": (
         OBJECTS + TAGGED,
@@ -151,7 +151,7 @@ def test_ids_of_calls_are_mapped_stably():
     del old[0]["tool_calls"][0]["id"], old[1]["tool_call_id"]
     answers = runner.chats([Sent(first), Sent(first + old)])
     before, after = (re.findall(r"#([0-9A-Za-z]+)", tokenizer.decode(ids)) for ids in answers)
-    assert before == [before[0], "Ab3456789"] * 2 == after[:4]
+    assert before == [before[0], "Ab3456789", "Ab3456789", before[0]] == after[:4]
     assert after[4] == after[5] not in before
 
 

@@ -107,7 +107,6 @@ class Outline {
 }  // namespace
 
 History repaired(History history, const WriteHistory& write) {
-  repairs::sort_results(history);  // most templates print no ids, and the model goes by the order
   const Outline outline(history);
   const size_t lost_as_given = outline.count_lost({}, write);
   if (lost_as_given == 0) return history;

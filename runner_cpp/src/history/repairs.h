@@ -10,7 +10,6 @@ namespace qnn_llama::repairs {
 void complete_tools(History& history);       // each gets a description and parameters
 void complete_parameters(History& history);  // each gets a description and a type
 void simplify_types(History& history);       // a list of types, or an unusual one, becomes `anyOf`
-void sort_results(History& history);         // into the order of their calls
 void wrap_broken_arguments(History& history);
 void name_results(History& history);
 void shorten_call_ids(History& history);

@@ -1,5 +1,4 @@
 // The repairs for templates that insist on a form of tools, calls and results.
-#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -152,19 +151,6 @@ void simplify_types(History& history) {
   edit_items(history.tools, [](Json& tool) {
     edit(tool, "function", [](Json& function) { edit(function, "parameters", simplify_type); });
   });
-}
-
-void sort_results(History& history) {
-  Messages& messages = history.messages;
-  for (size_t at = 0; at < messages.size(); ++at) {
-    if (calls_of(messages[at]).size() < 2) continue;
-    std::vector<Json*> places = find_results(messages, at);
-    places.erase(std::remove(places.begin(), places.end(), nullptr), places.end());
-    Messages results;
-    for (Json* result : places) results.push_back(std::move(*result));
-    std::sort(places.begin(), places.end());
-    for (size_t i = 0; i < places.size(); ++i) *places[i] = std::move(results[i]);
-  }
 }
 
 void wrap_broken_arguments(History& history) {
