@@ -142,11 +142,11 @@ def build_or_source(source: str, backend: str | None, device: FindSoc | None = N
 def default_backend(pte: Path, manifest: Manifest) -> str:
     """The NPU, or the emulator if it can load the file. But a pack is simulated wherever there is a
     simulation, which is far faster than the emulator."""
-    emulated = manifest.target.emulator and not is_packed(pte)
+    emulated = manifest.target.emulator and not _is_packed(pte)
     return "sim" if host.HAS_EXPORTER and not emulated else "htp"
 
 
-def is_packed(pte: Path) -> bool:
+def _is_packed(pte: Path) -> bool:
     return pte.with_name(INDEX).is_file()
 
 

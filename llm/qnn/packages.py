@@ -15,6 +15,8 @@ from llm.qnn.ir import BUILT_IN, CpuOp, Op
 
 StrPath = str | os.PathLike[str]
 
+NAMED_LIBRARIES = "QNN_LLAMA_OP_PACKAGES"  # the variable that lists those that may be loaded
+
 _MACHINES = {"host": "x86_64", "cpu": "aarch64", "htp": "hexagon"}
 
 
@@ -45,6 +47,12 @@ def register_op_package(
     given = {"host": host, "cpu": cpu, "htp": htp}
     paths = {kind: Path(p).expanduser().absolute() for kind, p in given.items() if p is not None}
     PACKAGES[name] = OpPackage(name, interface, paths)
+    named = dict.fromkeys(map(str, [*paths.values(), *named_libraries()]))
+    os.environ[NAMED_LIBRARIES] = ":".join(named)  # for the runner, in this process or a child
+
+
+def named_libraries() -> list[Path]:
+    return [Path(path) for path in os.environ.get(NAMED_LIBRARIES, "").split(":") if path]
 
 
 def packages_for(ops: Iterable[Op | CpuOp], emulator: bool) -> list[OpPackage]:

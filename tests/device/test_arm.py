@@ -301,12 +301,15 @@ def test_op_packages_are_registered_once_by_their_bare_names(board, app, tiny_pt
     libraries = {"host": "/x86/libDemo.so", "cpu": "/arm/libCpu.so", "htp": "libHtp.so"}
     target = {"op_packages": [{"name": "Demo", "interface": "Provider", "libraries": libraries}]}
     pte = rewritten(tiny_pte(), tmp_path / "x.pte", target=target)
-    done = app(f"open:0:{pte}", f"open:1:{pte}", "close:0", "close:1")
+    done = app(f"open:0:{pte}", errors=1)
+    assert not [call for call in done.calls if call.startswith("op_package")]
+    named = {"QNN_LLAMA_OP_PACKAGES": "libCpu.so:/elsewhere/libHtp.so"}
+    done = app(f"open:0:{pte}", f"open:1:{pte}", "close:0", "close:1", **named)
     assert [call for call in done.calls if call.startswith("op_package")] == [
         "op_package libCpu.so Provider CPU",
         "op_package libHtp.so Provider HTP",
     ]
-    fault = {"STAND_IN_FAIL": "backendRegisterOpPackage:2"}
+    fault = {"STAND_IN_FAIL": "backendRegisterOpPackage:2", **named}
     done = board.run(board.bundle(tiny_pte()), *GREEDY, "--model", pte, **fault)
     assert done.status == 1 and "op package Demo from libHtp.so (QNN error 1002)" in done.stderr
 

@@ -177,24 +177,32 @@ def test_the_published_aarch64_wheel_serves_every_htp():
         assert machines == ["aarch64", "aarch64", "aarch64", "hexagon"]
 
 
-def test_op_packages_travel_under_their_bare_names(pte, android_build, use_sdk, tmp_path):
-    def bundled(**paths):
+def test_only_the_named_libraries_of_op_packages_travel(
+    pte, android_build, use_sdk, tmp_path, monkeypatch
+):
+    def bundled(*named, **paths):
+        monkeypatch.setenv("QNN_LLAMA_OP_PACKAGES", ":".join(str(tmp_path / n) for n in named))
         libraries = {kind: str(tmp_path / path) for kind, path in paths.items()}
         packages = [{"name": "Triple", "interface": "TripleProvider", "libraries": libraries}]
         with bundle_files(pte, manifest(op_packages=packages), ANDROID, android_build) as files:
-            return {name: files[name] for name in files.keys() - OURS - QNN}
+            added = {name: files[name] for name in files.keys() - OURS - QNN}
+            return added, files["run.sh"].read_text()
 
     use_sdk(COMPILER)
-    for name in ("arm/libOps.so", "dsp/libOps.so", "libOpsHtp.so"):
+    named = "arm/libOps.so", "libOpsHtp.so", "private/run.sh"
+    for name in named:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
-    files = bundled(host="x86/libHost.so", cpu="arm/libOps.so", htp="moved/libOpsHtp.so")
+    files, script = bundled(*named, host="x86/a.so", cpu="arm/libOps.so", htp="moved/libOpsHtp.so")
     assert files.keys() == {"libOps.so", "libOpsHtp.so", "libQnnHtpPrepare.so"}
     assert files["libOpsHtp.so"] == tmp_path / "libOpsHtp.so"
+    assert 'export QNN_LLAMA_OP_PACKAGES="$here"/libOps.so:"$here"/libOpsHtp.so\n' in script
+    with pytest.raises(UserError, match="a file alone may run no code"):
+        bundled("libOpsHtp.so", cpu="arm/libOps.so", htp="libOpsHtp.so")
     with pytest.raises(UserError, match="same name on the device"):
-        bundled(cpu="arm/libOps.so", htp="dsp/libOps.so")
-    with pytest.raises(UserError, match="the htp library of op package Triple"):
-        bundled(cpu="arm/libOps.so", htp="libGone.so")
+        bundled(*named, htp="run.sh")
+    with pytest.raises(UserError, match="missing: the htp library of op package Triple"):
+        bundled("libGone.so", htp="libGone.so")
 
 
 def test_a_bundle_overwrites_nothing_of_the_users(pte, android_build, use_sdk, tmp_path):

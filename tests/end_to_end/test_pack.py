@@ -214,9 +214,9 @@ def test_no_code_in_a_pack_runs(folder, tmp_path):
     original = shutil.copy(folder / EMULATED, tmp_path / "original.pte")
     changes = {"target": {"op_packages": [package]}, "recipe": {"plugins": ["./trap.py"]}}
     pte = rewritten(original, folder / EMULATED, **changes)
-    assert "a pack may run no code" in refusal(pte, "--prompt", "a")
+    assert "a file alone may run no code" in refusal(pte, "--prompt", "a")
     bundle = ["--bundle", tmp_path / "out", "--platform", "emulator"]
-    assert "a pack may run no code" in deploy(folder, *bundle).stderr
+    assert "a file alone may run no code" in deploy(folder, *bundle).stderr
     with pytest.raises(UserError, match="not registered"):
         tokens_of(pte)
     with pytest.raises(UserError, match="a pack holds no code"):

@@ -40,6 +40,11 @@ def libraries(tmp_path):
     return paths
 
 
+@pytest.fixture(autouse=True)
+def no_named_libraries(monkeypatch):
+    monkeypatch.setenv("QNN_LLAMA_OP_PACKAGES", "")
+
+
 @pytest.fixture
 def block():
     llm.register_rule(torch.sin)(lambda b, x: b.op("Sine", [x], package="Demo"))
@@ -120,9 +125,20 @@ def test_a_faulty_package_is_refused_before_any_work(block, libraries, tiny_mode
     assert "two libraries of op packages are named libDemo_cpu.so" in refusal(htp=twin)
 
 
-def test_the_emulator_is_given_the_host_library_beside_the_model(libraries, tiny_pte, tmp_path):
-    package = {"name": "Demo", "interface": INTERFACE, "libraries": {"host": "/a/libDemo_host.so"}}
+@pytest.mark.parametrize("recorded", ["{}/libDemo_host.so", "./libDemo_host.so", "libDemo_host.so"])
+def test_a_file_loads_only_a_library_that_the_user_names(
+    libraries, tiny_pte, tmp_path, monkeypatch, recorded
+):
+    host = {"host": recorded.format(tmp_path)}
+    package = {"name": "Demo", "interface": INTERFACE, "libraries": host}
     path = rewritten(tiny_pte(), tmp_path / "x.pte", target={"op_packages": [package]})
+    for named in ("", f":{libraries['cpu']}:{tmp_path}"):
+        monkeypatch.setenv("QNN_LLAMA_OP_PACKAGES", named)
+        assert "a file alone may run no code" in refusal(path, "--prompt", "hi")
+        assert not (tmp_path / "called").exists()
+
+    llm.register_op_package("Demo", INTERFACE, **libraries)
+    PACKAGES.clear()
     assert f"op package Demo from {libraries['host']}" in refusal(path, "--prompt", "hi")
     assert (tmp_path / "called").exists()
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from llm.artifact.fallbacks import cpu_ops
 from llm.artifact.manifest import Manifest
-from llm.artifact.packs import is_packed
 from llm.base import cache
 from llm.device.build import scripts
 from llm.device.build.builds import files_of_runner, own_runner
@@ -14,6 +13,7 @@ from llm.device.build.qnn_files import qnn_files
 from llm.device.build.server_archive import write_server_archive
 from llm.device.platforms import EMULATOR, LINUX, Platform
 from llm.errors import UserError
+from llm.qnn.packages import NAMED_LIBRARIES, named_libraries
 
 
 @contextlib.contextmanager
@@ -24,12 +24,13 @@ def bundle_files(
     on_cpu = bool(cpu_ops(manifest)["ops"])
     runner = own_runner(platform, runner, on_cpu)
     model = scripts.model_name(platform, pte.name)
+    libraries = list(_op_packages(pte, manifest, platform))
     with cache.scratch() as work:
-        _write_scripts(work, platform, model, serve)
+        _write_scripts(work, platform, model, [path.name for path in libraries], serve)
         files: dict[str, Path] = {}
         for name, path in (
             *qnn_files(platform, manifest.target).items(),
-            *((path.name, path) for path in _op_packages(pte, manifest, platform)),
+            *((path.name, path) for path in libraries),
             *files_of_runner(platform, runner, on_cpu).items(),  # last: a build takes minutes
             (model, pte),
             *((path.name, path) for path in sorted(work.iterdir())),
@@ -49,11 +50,13 @@ def mode_of(name: str, source: Path) -> int:
     return 0o600 | source.stat().st_mode & 0o044
 
 
-def _write_scripts(folder: Path, platform: Platform, model: str, serve: bool) -> None:
-    texts = {platform.script("run"): scripts.run_script(platform, model)}
+def _write_scripts(
+    folder: Path, platform: Platform, model: str, libraries: list[str], serve: bool
+) -> None:
+    texts = {platform.script("run"): scripts.run_script(platform, model, libraries)}
     if serve:
         write_server_archive(platform, folder / scripts.SERVER_ARCHIVE)
-        texts[platform.script("serve")] = scripts.serve_script(platform, model)
+        texts[platform.script("serve")] = scripts.serve_script(platform, model, libraries)
         if not platform.windows:
             texts[scripts.UNIT] = scripts.UNIT_TEXT
     for name, text in texts.items():
@@ -61,13 +64,8 @@ def _write_scripts(folder: Path, platform: Platform, model: str, serve: bool) ->
 
 
 def _op_packages(pte: Path, manifest: Manifest, platform: Platform) -> Iterator[Path]:
-    """Their libraries for the device, from where they were at export, or else beside the file."""
+    """Their libraries for the device. As in the runner, the file only chooses among the user's."""
     for package in manifest.target.op_packages:
-        if is_packed(pte):
-            raise UserError(
-                f"{pte} needs the op package {package.name}, and a pack may run no code",
-                "if you trust it as you would a program, move it and its libraries out of the pack",
-            )
         if platform.windows:
             raise UserError(
                 f"{pte} needs the op package {package.name}, which is not built for Windows",
@@ -76,11 +74,14 @@ def _op_packages(pte: Path, manifest: Manifest, platform: Platform) -> Iterator[
         for kind in ["host"] if platform == EMULATOR else ["cpu", "htp"]:
             if kind not in package.libraries:
                 continue
-            recorded = Path(package.libraries[kind])
-            path = recorded if recorded.is_file() else pte.parent / recorded.name
-            if not path.is_file():
+            name = Path(package.libraries[kind]).name
+            what = f"the {kind} library of op package {package.name}"
+            path = next((own for own in named_libraries() if own.name == name), None)
+            if path is None:
                 raise UserError(
-                    f"{recorded} is missing: the {kind} library of op package {package.name}",
-                    f"put it back, or beside {pte}",
+                    f"{pte} needs {name}, {what}, and a file alone may run no code",
+                    f"if you trust it as you would a program, add its path to {NAMED_LIBRARIES}",
                 )
+            if not path.is_file():
+                raise UserError(f"{path} is missing: {what}", f"correct {NAMED_LIBRARIES}")
             yield path

@@ -2,8 +2,10 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 
 from llm.device.platforms import ANDROID, Platform
+from llm.qnn.packages import NAMED_LIBRARIES
 
 MARK = "Written by llm.deploy."
 SERVER_ARCHIVE = "server.zip"
@@ -18,7 +20,7 @@ _SH = """\
 here=$(CDPATH= cd "$(dirname "$0")" && pwd) || exit
 export LD_LIBRARY_PATH="$here${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
 unset QNN_SDK_ROOT
-[ -x "$here/{runner}" ] || chmod +x "$here/{runner}"
+{packages}[ -x "$here/{runner}" ] || chmod +x "$here/{runner}"
 exec {command} "$@"
 """
 _CMD = """\
@@ -56,16 +58,17 @@ def model_name(platform: Platform, name: str) -> str:
     return re.sub(r"[^\w .+-]", "_", name, flags=re.ASCII) if platform.windows else name
 
 
-def run_script(platform: Platform, model: str) -> str:
+def run_script(platform: Platform, model: str, libraries: Sequence[str] = ()) -> str:
+    """`libraries` are those of the model's op packages."""
     runner, model = _beside(platform, platform.runner), _beside(platform, model)
-    return _script(platform, "run", _RUN_USAGE, f"{runner} --model {model}")
+    return _script(platform, "run", _RUN_USAGE, f"{runner} --model {model}", libraries)
 
 
-def serve_script(platform: Platform, model: str) -> str:
+def serve_script(platform: Platform, model: str, libraries: Sequence[str] = ()) -> str:
     """With -I and -S, nothing that is installed on the device replaces a part of the server."""
     python = f'{_FIND_PYTHON}"%PYTHON%"' if platform.windows else '"${PYTHON:-python3}"'
     archive, model = _beside(platform, SERVER_ARCHIVE), _beside(platform, model)
-    return _script(platform, "serve", _SERVE_USAGE, f"{python} -I -S {archive} {model}")
+    return _script(platform, "serve", _SERVE_USAGE, f"{python} -I -S {archive} {model}", libraries)
 
 
 def start_words(platform: Platform, script: str) -> str:
@@ -77,9 +80,14 @@ def _beside(platform: Platform, name: str) -> str:
     return f'"%~dp0{name}"' if platform.windows else f'"$here"/{shlex.quote(name)}'
 
 
-def _script(platform: Platform, stem: str, usage: str, command: str) -> str:
+def _script(
+    platform: Platform, stem: str, usage: str, command: str, libraries: Sequence[str]
+) -> str:
     usage = usage.format(start=start_words(platform, platform.script(stem)))
     if platform.windows:
         return _CMD.format(mark=MARK, usage=usage, command=command).replace("\n", "\r\n")
     shell = "/system/bin/sh" if platform == ANDROID else "/bin/sh"
-    return _SH.format(shell=shell, mark=MARK, usage=usage, runner=platform.runner, command=command)
+    paths = ":".join(_beside(platform, name) for name in libraries)
+    packages = paths and f"export {NAMED_LIBRARIES}={paths}\n"
+    words = {"runner": platform.runner, "packages": packages, "command": command}
+    return _SH.format(shell=shell, mark=MARK, usage=usage, **words)

@@ -1,6 +1,7 @@
 #include "backend/npu.h"
 
 #include <filesystem>
+#include <sstream>
 
 #include "backend/qnn_log.h"
 #include "base/error.h"
@@ -9,13 +10,23 @@
 namespace qnn_llama {
 namespace {
 
-// The manifest names it by a path from the model's folder or, in early files, from the root.
-// Failing those, it may have been put beside the model.
-std::string host_library(const std::string& recorded, const std::string& model) {
-  const std::filesystem::path folder =
-      std::filesystem::absolute(os::native_path(model)).parent_path();
-  const std::string named = (folder / std::filesystem::u8path(recorded)).u8string();
-  return os::is_readable(named) ? named : cat(folder.u8string(), "/", file_name(recorded));
+constexpr char kNamedLibraries[] = "QNN_LLAMA_OP_PACKAGES";
+
+// A file may come from anyone, so it only chooses, by file name, among the libraries that the user
+// has named. A device finds a library by its bare name.
+std::string named_library(const std::string& recorded, const OpPackage& package,
+                          const Model& model) {
+  const std::string name = file_name(recorded);
+  std::istringstream named(os::variable(kNamedLibraries));
+  for (std::string path; std::getline(named, path, ':');) {
+    if (name.empty() || file_name(path) != name) continue;
+    return is_emulated() ? std::filesystem::absolute(os::native_path(path)).u8string() : name;
+  }
+  throw Error(
+      Code::kInvalidArgument,
+      cat(model.path, " needs the library ", name, " of the op package ", package.name,
+          ", and a file alone may run no code"),
+      cat("if you trust that library as you would a program, add its path to ", kNamedLibraries));
 }
 
 }  // namespace
@@ -44,14 +55,10 @@ Npu::Npu(const Qnn& qnn, int htp_version, bool verbose)
 
 void Npu::register_op_packages(const Model& model) {
   for (const OpPackage& package : model.manifest.target.op_packages) {
-    if (os::is_readable(folder_name(model.path) + "qnn-llm.json")) {
-      throw Error(
-          Code::kInvalidArgument,
-          cat(model.path, " needs the op package ", package.name, ", and a pack may run no code"),
-          "if you trust it as you would a program, move it and its libraries out of the pack");
-    }
-    const auto add = [&](const std::string& library, const char* processor) {
-      if (library.empty() || op_libraries_.count(library)) return;
+    const auto add = [&](const std::string& recorded, const char* processor) {
+      if (recorded.empty()) return;
+      const std::string library = named_library(recorded, package, model);
+      if (op_libraries_.count(library)) return;
       const qnn::Status status = htp.backend_register_op_package(
           backend(), library.c_str(), package.interface.c_str(), processor);
       if (is_crash(status)) check_qnn(status, "register op package", package.name);
@@ -59,16 +66,16 @@ void Npu::register_op_packages(const Model& model) {
         throw Error(Code::kBackend,
                     cat("failed to register op package ", package.name, " from ", library,
                         qnn_log::explain(status)),
-                    cat("put that library beside the ", is_emulated() ? "model" : "runner",
+                    cat(is_emulated() ? "name that library" : "put that library beside the runner",
                         ", built for this version of QNN"));
       }
       op_libraries_.insert(library);
     };
     if (is_emulated()) {
-      add(host_library(package.host_library, model.path), "CPU");
+      add(package.host_library, "CPU");
     } else {
-      add(file_name(package.cpu_library), "CPU");
-      add(file_name(package.htp_library), "HTP");
+      add(package.cpu_library, "CPU");
+      add(package.htp_library, "HTP");
     }
   }
 }
