@@ -8,6 +8,7 @@ from llm.base import cli, console
 
 VERBS = {
     "export": "quantize a model and compile it into a .pte",
+    "adapt": "add an adapter to a finished .pte",
     "run": "generate text on this computer",
     "serve": "offer a .pte through OpenAI's API",
     "deploy": "run a .pte on a phone or a board, or bundle it for a laptop",

@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the simulation (default, fast), the HTP emulator (slow), or an attached device",
     )
     cli.add_device(add)
+    add("--adapter", metavar="NAME", help="one of the file's; NAME=PATH if its folder has moved")
     add("--json", action="store_true", help="print the result as JSON")
     add("--layers", action="store_true", help="find the tensors where the error arises")
     cli.add_plugins(add, "Python that registers the file's block, rules or op packages")
@@ -140,6 +141,8 @@ def _arguments() -> argparse.Namespace:
             parser.error(f"--{flag} took {taken[0]} as text: name every .pte before --{flag}")
     if args.backend == "device" and len(args.models) > 1:
         parser.error("--backend device takes one file: compare builds with --backend sim or htp")
+    if args.adapter and len(args.models) > 1:
+        parser.error("--adapter takes one file")
     if args.device and args.backend != "device":
         parser.error("--device needs --backend device")
     if args.backend == "sim" and (args.decode_tokens or args.min_agreement is not None):
@@ -191,9 +194,9 @@ def main() -> int:
         files.require_writable(args.report, "--report", ".html", ".htm")
     options = _filled(Options, args)
     requests = read_requests(builds, options)
-    simulate = functools.partial(
-        Session, backend="sim", checkpoint=args.checkpoint, calibration=args.calibration
-    )
+    inputs = {"checkpoint": args.checkpoint, "calibration": args.calibration}
+    adapter = args.adapter and args.adapter.partition("=")[0]
+    simulate = functools.partial(Session, backend="sim", adapter=adapter, **inputs)
     with cache.in_use():
         with noise.importing():
             from llm.quality.evaluate import evaluate

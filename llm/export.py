@@ -3,7 +3,7 @@
 import argparse
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +27,7 @@ def export(
     emulator: bool = False,
     scheme: str | None = None,
     checkpoint: StrPath | None = None,
+    adapters: Mapping[str, StrPath] | None = None,
     context: int | Sequence[int] | None = None,
     prefill: int | None = None,
     verify: int | None = None,
@@ -61,6 +62,8 @@ def export(
         raw_text=raw_text,
         block=block,
     )
+    named = {name: os.fspath(path) for name, path in (adapters or {}).items()}
+    recipe = recipe.changed("the export's options", adapters={**recipe.adapters, **named})
     recipe = replace(recipe, plugins=(*recipe.plugins, *map(os.path.abspath, _paths(plugins))))
     with cache.in_use():
         path = None if output is None else Path(output)
@@ -94,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--emulator", action="store_true", help="make a file that also loads on this computer")
     add("--scheme", choices=SCHEMES, help="default: 16a8w, and 16a4w from 0.45 B parameters")
     add("--checkpoint", metavar="PATH", help="other weights for the recipe")
+    cli.add_adapters(add)
     add("--context", type=_lengths, metavar="N[,N...]", help="context lengths in tokens")
     add("--prefill", type=cli.positive, metavar="N", help="tokens in a chunk of the prompt")
     add("--verify", type=int, metavar="N", help="tokens in a step that checks guesses; 0 for none")

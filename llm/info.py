@@ -22,6 +22,7 @@ _PARTS = {  # by the name of a section
     **dict.fromkeys(("prefix_cache", "prefix_logits"), "prefix"),
     "tokenizer": "tokenizer",
     "drafter": "drafter",
+    "adapters": "adapters",
 }
 
 
@@ -46,6 +47,8 @@ def info(path: str | Path) -> dict[str, Any]:
         "context": list(recipe.context),
         "block_bits": model.block_bits,
         "chat": manifest.text.chat is not None,
+        "adapters": [adapter.name for adapter in manifest.program.adapters],
+        "adapter_ranks": recipe.adapter_ranks,
         "raw_text": _raw_text(manifest),
         "cpu_ops": on_cpu["ops"],
         "cpu_crossings": on_cpu["crossings"],
@@ -74,7 +77,7 @@ def _parts(manifest: Manifest, file_bytes: int) -> dict[str, int]:
     if not parts:
         parts["graphs"] = min(section.offset for section in manifest.sections.values())
     for name, section in manifest.sections.items():
-        parts[_PARTS.get(name, "other")] += section.size
+        parts[_PARTS.get(name.partition("/")[0], "other")] += section.size
     parts["other"] += file_bytes - parts.total()
     return dict(parts)
 
@@ -102,6 +105,9 @@ def _text(found: dict[str, Any]) -> str:
         ),
         "accuracy": verdict or "not checked",
     }
+    if ranks := found["adapter_ranks"]:
+        room = f"up to rank {max(ranks.values())} on {len(ranks)} layers"
+        facts["adapters"] = f"{', '.join(found['adapters'])}; {room}"
     lines = [f"{name:<10} {fact}" for name, fact in facts.items()]
     return "\n".join([*lines, "", describe(found["steps"])])
 

@@ -47,6 +47,7 @@ class Session:
         model: str | os.PathLike[str],
         *,
         system: str | None = None,
+        adapter: str | None = None,
         raw: bool = False,
         think: bool = True,
         context: int = 0,
@@ -75,6 +76,7 @@ class Session:
             verbose=verbose,
             auto_truncation=truncation == "auto",
             cache_mb=0 if cache_mb is None else c_api.int32(cache_mb) or -1,  # in C, -1 is none
+            adapter=None if adapter is None else c_api.c_string(adapter),
         )
         self._handle = c_void_p()
         model = find_build(model, backend)

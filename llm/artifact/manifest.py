@@ -105,6 +105,17 @@ class RecurrentRecord(Struct):
     taps: int
 
 
+class FactorRecord(Struct):
+    name: str  # of its buffer
+    bytes: int
+
+
+class AdapterRecord(Struct):
+    name: str
+    source: str
+    fingerprint: str
+
+
 class MaskRecord(Struct):
     visible: int
     hidden: int
@@ -153,6 +164,9 @@ class ProgramRecord(Struct):
     opening: StepRecord | None = None
     drafter: DrafterRecord | None = None
     recurrent: list[RecurrentRecord] = []
+    factors: list[FactorRecord] = []
+    adapters: list[AdapterRecord] = []
+    earlier_files: list[str] = []  # the identities, in hex, that it had before further adapters
 
 
 class ModelRecord(Struct):
@@ -187,6 +201,7 @@ class Accuracy(Figures):
     passed: bool
     lowering_db: NotRequired[float]  # the emulator against the simulation, in the extreme layers
     state_db: NotRequired[float]  # the worst head of a recurrent state, after a long text
+    adapters: NotRequired[dict[str, Figures]]  # each against the float model with it merged in
     outlook: NotRequired[list[str]]  # after a pass: how it compares, and what would gain the most
     worst: NotRequired[list[str]]  # these two only after a failure
     advice: NotRequired[list[str]]
@@ -237,5 +252,7 @@ def _change_paths(manifest: Manifest, change: Callable[[str], str]) -> None:
     manifest.model.source = change(manifest.model.source)
     manifest.origin.calibration = list(map(change, manifest.origin.calibration))
     manifest.recipe = replace(manifest.recipe, plugins=tuple(map(change, manifest.recipe.plugins)))
+    for adapter in manifest.program.adapters:
+        adapter.source = change(adapter.source)
     for package in manifest.target.op_packages:
         package.libraries = {kind: change(name) for kind, name in package.libraries.items()}

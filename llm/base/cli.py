@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from llm.base.files import DISK_FULL, cache_folder
 from llm.errors import UserError, printable
@@ -42,6 +42,26 @@ def add_calibration(add: Callable[..., object]) -> None:
     add_files(add, "--calibration", "your own calibration text")
     switch = {"action": "store_true", "default": None}  # None leaves it to the recipe
     add("--mix-calibration", **switch, help="use your text and the kit's corpus, half each")
+
+
+class _Named(argparse.Action):
+    """Gathers NAME=PATH in a dict."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, *_: Any
+    ) -> None:
+        name, _equals, path = value.partition("=")
+        if not path or name in getattr(args, self.dest):
+            raise argparse.ArgumentError(
+                self, f"'{value}' is not NAME=PATH, with a name of its own"
+            )
+        setattr(args, self.dest, getattr(args, self.dest) | {name: path})
+
+
+def add_adapters(add: Callable[..., object], required: bool = False) -> None:
+    flag = {"dest": "adapters", "action": _Named, "default": {}, "required": required}
+    purpose = "a LoRA adapter that requests can choose by NAME; may be repeated"
+    add("--adapter", **flag, metavar="NAME=PATH", help=purpose)
 
 
 def add_device(add: Callable[..., object]) -> None:

@@ -27,7 +27,7 @@ class Node:
     """One value. Nodes in `args` and `kwargs` stand for their values.
 
     `op` is "input", "constant", "linear", "rms_norm" or "delta_rule" (whose weights go by the
-    node's name), one of `CONVERSIONS`, or else the name of `call`.
+    node's name), an adapter's "factor", one of `CONVERSIONS`, or else the name of `call`.
     """
 
     name: str

@@ -1,10 +1,12 @@
 """A model's traced graphs: the head, and each kind of layer in each arrangement of attention."""
 
 import functools
+from collections.abc import Callable, Mapping
 
 import torch
 import xxhash
 
+from llm.model.adapters import with_adapters
 from llm.model.attention import Arrangement, Attention, can_centre_keys
 from llm.model.block import MLP, Head
 from llm.model.graph import Arithmetic, BlockGraph, trace
@@ -22,16 +24,26 @@ class Graphs:
         block: str,
         key_shift: Arithmetic | None = None,
         rotated: bool = False,
+        ranks: Callable[[int], Mapping[str, int]] = lambda layer: {},
     ) -> None:
         """`key_shift` adds the layer of the method `centre_keys`, and computes it. `rotated` adds
-        the product of the method `rotate_mlp`."""
+        the product of the method `rotate_mlp`. `ranks` are those of a layer's adapters."""
         self._kinds, self._block = layer_kinds(config), block
         self._key_shift, self._rotated = key_shift, rotated
         self._traced: dict[tuple[LayerKind, Arrangement, bool, bool], BlockGraph] = {}
+        self._ranks = ranks
+        self._adapted = functools.cache(
+            lambda graph, own: BlockGraph(with_adapters(graph, dict(own)), graph.kind)
+        )
         self.head = trace(Head(config))
 
     def block(self, layer: int, arrangement: Arrangement = "by_head") -> BlockGraph:
-        """Layers of one kind share a graph."""
+        """Layers of one kind, with the same ranks, share a graph."""
+        graph, ranks = self.base(layer, arrangement), tuple(self._ranks(layer).items())
+        return self._adapted(graph, ranks) if ranks else graph
+
+    def base(self, layer: int, arrangement: Arrangement = "by_head") -> BlockGraph:
+        """Without adapters, which have no bearing on how the weights are rounded."""
         return self._trace(layer, arrangement, bool(self._key_shift), self._rotated)
 
     def unrotated(self, layer: int, arrangement: Arrangement = "by_head") -> BlockGraph:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from llm.model import gemm
+from llm.model.adapters import FACTOR
 from llm.model.delta_rule import DeltaRule, apply_changes
 from llm.model.graph import BlockGraph, Graph, Node
 from llm.model.positions import causal_mask, chain, rope_rows, taps_of
@@ -65,6 +66,8 @@ class Walk:
             return torch.rms_norm(args[0], gain.shape, gain, node.module.eps)
         if isinstance(node.module, DeltaRule):
             return node.module.compute(node.module.own(node.name, self.weights), *args)
+        if node.op == FACTOR and node.name in self.weights:
+            return self.weights[node.name]
         if node.op == "matmul" and not kwargs:
             return gemm.batched(*args)
         return node.call(*args, **kwargs)

@@ -20,8 +20,11 @@ _LEANER = ((1024, 4096), (4096,), (1024, 2048), (512, 1024), (1024,), (512,))
 _DISPENSABLE, _SHARDS = (2048, 512), 2
 
 
-def fit(recipe: Recipe, config: ModelConfig, target: Target) -> tuple[Settings, Plan]:
+def fit(
+    recipe: Recipe, config: ModelConfig, target: Target, adapter_ranks: dict[str, int] | None = None
+) -> tuple[Settings, Plan]:
     wanted = resolve_settings(recipe, config, target.soc, target.shared_weights)
+    wanted = replace(wanted, adapter_ranks=adapter_ranks or {})
 
     def build(context: tuple[int, ...]) -> tuple[Settings, Plan]:
         plan = make_plan(config, settings := replace(wanted, context=context), target)

@@ -1,19 +1,21 @@
 """From what the user asked for to a checked plan, before any weight is read."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llm.artifact.manifest import read_manifest
 from llm.base import console, noise
 from llm.base.files import locked, require_utf8, require_writable
 from llm.checkpoint import Checkpoint, open_checkpoint
+from llm.checkpoint.formats.lora import LoraCheckpoint
 from llm.errors import UserError
+from llm.planning.adapters import needed_ranks, open_adapters
 from llm.planning.fit import fit
 from llm.planning.plan import Plan, check_disk
 from llm.planning.recipe import Recipe
-from llm.spec.settings import Settings
+from llm.spec.settings import Settings, adapter_bytes
 from llm.spec.socs import Target
 
 
@@ -27,6 +29,7 @@ class Job:
     plan: Plan
     output: Path
     replaces: str | None = None  # another build in `output`, of which the user has been warned
+    adapters: Mapping[str, LoraCheckpoint] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -58,18 +61,24 @@ def plan_job(
         console.warn(f"{output} holds {other}, which this export will replace")
     if _starts_with_prefix(checkpoint):
         recipe = replace(recipe, raw_text=False)
-    settings, plan = fit(recipe, checkpoint.config, target)
+    adapters = open_adapters(recipe.adapters, checkpoint, recipe.name)
+    settings, plan = fit(recipe, checkpoint.config, target, needed_ranks(adapters.values()))
     console.say(
         f"model      {checkpoint.source}: {settings.scheme}, {settings.kv_bits}-bit cache, context "
         f"{','.join(map(str, settings.context))}, prefill {settings.prefill}"
     )
+    if ranks := settings.adapter_ranks:
+        console.say(
+            f"adapters   {', '.join(adapters)}: up to rank {max(ranks.values())} on {len(ranks)} "
+            f"layers, in {console.size(adapter_bytes(checkpoint.config, settings))} each"
+        )
     plan.show()
     check_disk(plan, recipe.name, output, checkpoint.download_size())
     with noise.importing():
         from llm.planning import duration  # which waits for torch
     seconds = duration.seconds(checkpoint.config, settings, plan.workers, duration.trial())
     console.say(f"time       {duration.describe(seconds)} on this computer, if nothing is cached")
-    return Job(recipe.name, checkpoint, settings, files, target, plan, output, other)
+    return Job(recipe.name, checkpoint, settings, files, target, plan, output, other, adapters)
 
 
 def _starts_with_prefix(checkpoint: Checkpoint) -> bool:

@@ -47,6 +47,7 @@ class Recipe:
     effort: str = "normal"
     cycle_budget: float = 1.1
     raw_text: bool = True
+    adapters: Mapping[str, str] = field(default_factory=dict)  # name -> folder or Hugging Face id
     shipped: bool = False  # ours, so its widths are defaults that adapt to the SoC and the weights
 
     def changed(self, where: str, /, **settings: Any) -> "Recipe":
@@ -69,10 +70,15 @@ def read_recipe(path: Path) -> Recipe:
         raise UserError(f"cannot read the recipe {path}: {why}", fix) from None
     if not recipe.source:
         raise UserError(f"{path} names no model", 'add source = "<Hugging Face id or folder>"')
-    beside = path.parent / os.path.expanduser(recipe.source)
+
+    def located(source: str) -> str:
+        beside = path.parent / os.path.expanduser(source)
+        return str(beside.resolve()) if os.path.exists(beside) else source
+
     return replace(
         recipe,
-        source=str(beside.resolve()) if os.path.exists(beside) else recipe.source,
+        source=located(recipe.source),
+        adapters={name: located(source) for name, source in recipe.adapters.items()},
         shipped=path in shipped().values(),
         plugins=tuple(str((path.parent / plugin).resolve()) for plugin in recipe.plugins),
     )
@@ -136,6 +142,9 @@ def _checked(key: str, value: Any, where: str) -> Any:
         return tuple(value)
     elif key in ("measured", "mix_calibration", "raw_text"):
         require(type(value) is bool, "true or false")
+    elif key == "adapters":
+        sound = type(value) is dict and all_are([*value, *value.values()], str)
+        require(sound and "\0" not in "".join(value.values()), "a table of names and folders")
     elif key == "methods":
         require(type(value) is dict and all_are(value.values(), bool), "a table of true or false")
         _known(value, [f.name for f in fields(Methods)], "method", where)

@@ -27,7 +27,7 @@ from llm.quality.options import DECODE_TOKENS, Options
 from llm.quality.report.side_by_side import Evaluated, float_model, side_by_side
 from llm.runtime import native
 from llm.spec.socs import find_soc
-from llm.stages.reopen import WeightsGoneError, exported_model, simulate
+from llm.stages.reopen import WeightsGoneError, exported_model, simulate, with_exported_adapter
 
 _PLACES = {"sim": "the simulation", "htp": "the HTP emulator", "device": "a device"}
 _LOWERING = (
@@ -93,6 +93,8 @@ def evaluate(
 def _open(path: Path, manifest: Manifest, options: Options) -> Opened:
     """Without the file's weights there is no simulation, but the file itself may still run."""
     model = exported_model(manifest, options.checkpoint, options.calibration)
+    if options.adapter:
+        model = with_exported_adapter(model, manifest, options.adapter)
     try:
         return Opened(path, manifest, model, simulate(path, manifest, model))
     except WeightsGoneError as error:
@@ -150,7 +152,8 @@ def _texts(options: Options) -> list[str]:
 def _subject(options: Options) -> str:
     text = ", ".join(_texts(options)) or "the held-out text"
     system = "" if options.system is None else ", with a system prompt"
-    return f"{_PLACES[options.backend]} against float on {text}{system}"
+    adapter = f", with the adapter {options.adapter}" if options.adapter else ""
+    return f"{_PLACES[options.backend]} against float on {text}{system}{adapter}"
 
 
 def _needs_twin(manifest: Manifest, backend: str) -> bool:
@@ -159,12 +162,12 @@ def _needs_twin(manifest: Manifest, backend: str) -> bool:
 
 @contextlib.contextmanager
 def _open_htp(opened: Opened, options: Options, positions: int) -> Iterator[Htp | None]:
-    path, manifest, _, simulation = opened
+    path, manifest, model, simulation = opened
     if options.backend == "sim":
         yield None
     elif options.backend == "device":
         with cache.scratch() as folder, device.open_runner(path, options.device) as runner:
-            yield Htp(runner, manifest, folder)
+            yield Htp(runner, manifest, folder, model.adapter)
     else:
         with cache.scratch() as folder:
             if _needs_twin(manifest, options.backend):
@@ -173,4 +176,4 @@ def _open_htp(opened: Opened, options: Options, positions: int) -> Iterator[Htp 
             console.say(
                 "emulator   slow: a small model takes a minute a chunk, and seconds a token"
             )
-            yield Htp(host.HostRunner(path), manifest, folder)
+            yield Htp(host.HostRunner(path), manifest, folder, model.adapter)

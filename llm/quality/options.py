@@ -28,5 +28,6 @@ class Options:
     requests: Sequence[Path] = ()
     max_tokens: int | None = None
     layers: bool = False
+    adapter: str | None = None  # NAME, or NAME=PATH
     checkpoint: str | None = None
     calibration: Sequence[Path] = ()

@@ -71,8 +71,11 @@ class Prepared:
         return self._rotation(self._rotation(gain), dim=0) if rotation else gain
 
     def block_weights(self, layer: int) -> dict[str, Tensor]:
+        return self.transformed(layer, self.checkpoint.layer(layer))
+
+    def transformed(self, layer: int, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         kind = layer_kinds(self.checkpoint.config)[layer]
-        weights = load_block(self.checkpoint.layer(layer), kind)
+        weights = load_block(weights, kind)
         if self.methods.fold_norms:
             fold_norms(weights, kind)
         if self.methods.rotate_residual:
@@ -88,20 +91,22 @@ class Prepared:
         channels: Channels,
         formats: dict[str, WeightFormat],
         input_bits: dict[str, int],
+        *alike: dict[str, Tensor],
     ) -> None:
-        """The remaining transforms, from how large `block_weights`' channels got in calibration."""
+        """The remaining transforms, from how large `block_weights`' channels got in calibration.
+        `alike` get the factors that are chosen for `weights`."""
         config, methods = self.checkpoint.config, self.methods
         # A block of the user's own may have an MLP without the Hadamard product.
-        rotated = any(node.name == HADAMARD for node in self.graphs.block(layer).nodes)
+        rotated = any(node.name == HADAMARD for node in self.graphs.base(layer).nodes)
+        attends = layer not in config.recurrent_layers
         if methods.scale_mlp:
-            scale_mlp(weights, channels, formats["mlp.down_proj"], input_bits, rotated)
-        if rotated:
-            rotate_mlp(weights)
-        if layer in config.recurrent_layers:
-            return
-        if methods.scale_keys:
-            scale_keys(weights, channels, config, input_bits["self_attn.q_proj"])
-        if methods.scale_values:
-            scale_values(weights, channels, config)
-        if methods.rotate_values and not config.attention_gate:  # which acts channel by channel
-            rotate_values(weights, config)
+            scale_mlp(weights, channels, formats["mlp.down_proj"], input_bits, rotated, *alike)
+        if attends and methods.scale_values:
+            scale_values(weights, channels, config, *alike)
+        for own in (weights, *alike):
+            if rotated:
+                rotate_mlp(own)
+            if attends and methods.scale_keys:
+                scale_keys(own, channels, config, input_bits["self_attn.q_proj"])
+            if attends and methods.rotate_values and not config.attention_gate:
+                rotate_values(own, config)  # which a gate, acting channel by channel, would spoil

@@ -1,5 +1,6 @@
 """The observer: watches a graph run, and gives each of its tensors an encoding."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llm.model.adapters import FACTOR, LOW, SUM
 from llm.model.graph import CONVERSIONS, Graph, Node
 from llm.model.walk import map_tensors
 from llm.quant.encoding import HALF, SIGNED_UNIT, UNIT, Encoding
@@ -38,8 +40,9 @@ class Observer:
     """A walker's hook that records each token's extremes, `[2, tokens]`, for every tensor.
 
     Some tensors must share an encoding: those of one name, the input and output of an op that only
-    moves values, and a cache and its update. A union-find over the nodes groups them. A group whose
-    encoding HTP or the caller has fixed keeps it; any other gets one that covers all its members.
+    moves values, and a cache and its update. So do an adapted layer's output, its update and their
+    sum, which makes that sum exact. A union-find over the nodes groups them. A group whose encoding
+    HTP or the caller has fixed keeps it; any other gets one that covers all its members.
     """
 
     def __init__(
@@ -72,6 +75,8 @@ class Observer:
                 self._place(node)
                 twin = self._by_name.setdefault(node.name, node)
                 self._parent[self._root(node)] = self._root(twin)
+                for term in node.sources() if node.name.endswith(f".{SUM}") else ():
+                    self._parent[self._root(term)] = self._root(node)
         for cache, update in zip(caches, graph.outputs[1:], strict=True):
             self._parent[self._root(update)] = self._root(cache)
         self._symmetric = {self._root(cache) for cache in caches}  # HTP's MatMul demands it
@@ -89,7 +94,7 @@ class Observer:
         elif node.op in MOVES and widths == {self._bits[node]} and joinable:
             for member in (node, *roots):
                 self._parent[member] = roots[0]
-        elif node not in self._fixed:
+        elif node not in self._fixed and node.op != FACTOR:
             self._watched.add(node)
 
     def _root(self, node: Node) -> Node:
@@ -107,11 +112,15 @@ class Observer:
 
     def encodings(self, given: Encodings | None = None) -> Encodings:
         """For every float tensor but the mask, which all layers share. Those named in `given` get
-        that encoding, as do their groups."""
+        that encoding, as do their groups. Adapters' factors must be among them."""
         roots = {self._root(node) for node in self._parent}
         named = {self._root(self._by_name[name]): e for name, e in (given or {}).items()}
         fixed = self._fixed | named
         chosen = {root: fixed.get(root) or self._choose(root) for root in roots}
+        for node in self._graph.of("matmul"):
+            if node.name.endswith(f".{LOW}"):
+                x, a = (chosen[self._root(source)] for source in node.sources())
+                chosen[node] = _for_any_adapter(chosen[node], x, a, len(node.args[1].call()))
         for node in self._graph.of("matmul"):  # this saves V68 and V69 a conversion after each
             tensors = [self._root(n) for n in (*node.sources(), node) if n in self._parent]
             if len(tensors) == 3 and tensors[2] not in fixed:
@@ -177,6 +186,13 @@ def _roomy(lows: Tensor, highs: Tensor, symmetric: bool) -> Encoding:
     room = (bulk * (bulk / sizes.median().clamp(min=1e-20)).clamp(*_HEADROOM)).item()
     low, high = lows.min().item() * _PEAK_HEADROOM, highs.max().item() * _PEAK_HEADROOM
     return Encoding.covering(min(low, -room), max(high, room), 16, symmetric)
+
+
+def _for_any_adapter(seen: Encoding, x: Encoding, a: Encoding, terms: int) -> Encoding:
+    """For `x @ A`. Steps below the noise that x's own rounding brings would gain nothing, and the
+    wider range has room for adapters that calibration has not seen."""
+    least = x.scale * a.high * math.sqrt(terms) / 8 * 2**15
+    return Encoding.covering(min(2 * seen.low, -least), max(2 * seen.high, least), 16)
 
 
 def _is_float(value: Any) -> bool:

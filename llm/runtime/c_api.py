@@ -23,6 +23,7 @@ Options = c_struct(
     verbose=c_int32,
     auto_truncation=c_int32,
     cache_mb=c_int32,
+    adapter=c_char_p,
 )
 Sampling = c_struct(
     temperature=c_float,

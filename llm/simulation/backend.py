@@ -27,7 +27,7 @@ from llm.quant.encoding import SIGNED_UNIT, Encoding
 from llm.runtime.native import c_struct, library_path
 from llm.simulation.layerwise import Simulation
 from llm.simulation.resident import Part, Resident
-from llm.spec.layers import POSITION_BUFFERS, State, layer_kinds
+from llm.spec.layers import POSITION_BUFFERS, State, factor_buffer, layer_kinds
 from llm.spec.scheme import HEAD
 
 _Buffer = c_struct(name=c_char_p, data=c_void_p, bytes=c_size_t)
@@ -138,6 +138,7 @@ class Backend:
         """`visible` is the mask's value where a row may look."""
         self.model, self._visible = model, visible
         self._kinds = layer_kinds(model.config)
+        self._factor_shapes = [block.factor_shapes for block in model.blocks]
 
     @torch.inference_mode()
     def run(self, buffers: Buffers) -> None:
@@ -170,13 +171,14 @@ class Backend:
 
         def run(layer: int, x: Tensor, _: None) -> tuple[Tensor, None]:
             kind = self._kinds[layer]
+            block = functools.partial(blocks[layer], factors=self._factors(layer, buffers))
             if kind.config.recurrence:
-                return self._run_recurrent(blocks[layer], layer, buffers, x, mask[..., past:]), None
+                return self._run_recurrent(block, layer, buffers, x, mask[..., past:]), None
             states = list(zip(kind.state, self.model.caches[layer], strict=True))
             cached = (e.decode(buffers.slots(s.buffer(layer), e.bits, s, past)) for s, e in states)
             # An input that no layer reads has no buffer.
             inputs = [positions.get(name, torch.empty(0)) for name in kind.positions]
-            y, *new = blocks[layer](x, *inputs, *(cached if past else empty_cache(kind)))
+            y, *new = block(x, *inputs, *(cached if past else empty_cache(kind)))
             for (state, encoding), slots in zip(states, new, strict=True):
                 update = buffers.slots(state.update(layer), encoding.bits, state, buffers.rows)
                 update.copy_(encoding.encode(slots))
@@ -185,8 +187,22 @@ class Backend:
         x = self.model.embed(buffers.bytes["ids"].view(torch.int32)[: buffers.rows])[None, None]
         return run_layers((functools.partial(run, i) for i in range(len(blocks))), [x])[0]
 
+    def _factors(self, layer: int, buffers: Buffers) -> dict[str, Tensor]:
+        """Of the adapter that the runner has switched on. The opening step has none for queries."""
+        encodings = self.model.encodings.blocks[layer]
+        return {
+            name: encodings[name].decode(buffers.bytes[buffer]).view(shape)
+            for name, shape in self._factor_shapes[layer].items()
+            if (buffer := factor_buffer(layer, name)) in buffers.bytes
+        }
+
     def _run_recurrent(
-        self, block: Part, layer: int, buffers: Buffers, x: Tensor, mask: Tensor
+        self,
+        block: Callable[..., list[Tensor]],
+        layer: int,
+        buffers: Buffers,
+        x: Tensor,
+        mask: Tensor,
     ) -> Tensor:
         """It gives each token's change, even where the compiled step gives the whole state."""
         kind = self._kinds[layer]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -38,6 +38,12 @@ class Simulation:
     half_scales: bool = False  # see `Soc.half_scales`
     opening: Sequence[OpeningBlock] = ()  # empty if the build has no opening step
 
+    def with_adapter(self, name: str | None) -> "Simulation":
+        return self.with_weights(self.quantized.with_adapter(name))
+
+    def with_weights(self, quantized: Quantized) -> "Simulation":
+        return replace(self, quantized=quantized)
+
     def cache_encodings(self, layer: int) -> list[Encoding]:
         kind = layer_kinds(self.quantized.model.config)[layer]
         return [self.encodings.blocks[layer][state.input] for state in kind.state]
@@ -57,7 +63,7 @@ class Simulation:
     def opening_block(self, layer: int) -> tuple[BlockGraph, Weights, Visit]:
         stored, graphs = self.stored(layer, opening=True), self.quantized.model.graphs
         visit = self._simulator(self.opening[layer].encodings, stored)
-        return graphs.block(layer, "alone"), restore(stored), visit
+        return graphs.block(layer, "alone"), restore(stored) | self.quantized.factors(layer), visit
 
     def _layer(self, layer: int) -> Callable[..., tuple[Tensor, Cache]]:
         graph, weights = self.quantized.model.graphs.block(layer), self.quantized.weights(layer)

@@ -2,13 +2,15 @@
 
 import copy
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
 
 from llm.base.sources import kit_code, users_code
 from llm.checkpoint import Checkpoint
+from llm.checkpoint.formats.lora import LoraCheckpoint
 from llm.corpus.calibration import CalibrationText
 from llm.model.graphs import Graphs
 from llm.quant.prepare import Prepared
@@ -25,16 +27,23 @@ class Model:
     checkpoint: Checkpoint
     settings: Settings
     calibration_files: tuple[Path, ...]  # empty for the shipped corpus
+    adapters: Mapping[str, LoraCheckpoint] = field(default_factory=dict)  # those that are at hand
+    adapter: str | None = None  # the one that is switched on
 
     @property
     def config(self) -> ModelConfig:
         return self.checkpoint.config
 
+    @property
+    def float_checkpoint(self) -> Checkpoint:
+        """What the simulation stands for."""
+        return self.adapters[self.adapter] if self.adapter else self.checkpoint
+
     @functools.cached_property
     def graphs(self) -> Graphs:
-        methods = self.settings.methods
+        settings, methods = self.settings, self.settings.methods
         shift = key_shift if methods.centre_keys else None
-        return Graphs(self.config, self.settings.block, shift, methods.rotate_mlp)
+        return Graphs(self.config, settings.block, shift, methods.rotate_mlp, settings.ranks)
 
     @functools.cached_property
     def prefix_id(self) -> int:
@@ -67,14 +76,24 @@ class Model:
 
     def with_settings(self, settings: Settings) -> "Model":
         """For other formats. What has been made so far does not depend on them, and is kept."""
-        model = copy.copy(self)
-        object.__setattr__(model, "settings", settings)
+        return self._with(settings=settings)
+
+    def with_adapter(self, name: str | None) -> "Model":
+        return self._with(adapter=name)
+
+    def with_adapters(self, adapters: Mapping[str, LoraCheckpoint]) -> "Model":
+        return self._with(adapters=adapters)
+
+    def _with(self, **fields: object) -> "Model":
+        vars(model := copy.copy(self)).update(fields)
         return model
 
-    def apply_scaling(self, layer: int, weights: dict[str, Tensor], channels: Channels) -> None:
+    def apply_scaling(
+        self, layer: int, weights: dict[str, Tensor], channels: Channels, *alike: dict[str, Tensor]
+    ) -> None:
         """Applies the transforms that depend on a layer's channels and widths."""
         formats, bits = self.settings.formats(layer), self.settings.input_bits(layer)
-        self.prepared.apply_scaling(layer, weights, channels, formats, bits)
+        self.prepared.apply_scaling(layer, weights, channels, formats, bits, *alike)
 
     @functools.cached_property
     def code_key(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Reads the quantized weights back from the cache, one part at a time."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from llm.model.walk import Cache, Visit, Walk
 from llm.quant.rounding import restore, within
 from llm.quant.transforms.channels import Channels
 from llm.quant.weights import dequantize
+from llm.simulation.adapter import Adapter
 from llm.simulation.model import Model
 from llm.simulation.parts import Parts, load
 from llm.spec.layers import layer_kinds
@@ -24,27 +25,45 @@ ROWS = "exact"  # the name under which a head's own 8-bit rows are cached
 class Quantized:
     model: Model
     entries: Parts[Entry]
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # the model says which is on
+
+    @property
+    def variants(self) -> list["Quantized"]:
+        """The base model, and then each adapter."""
+        return [self.with_adapter(name) for name in (None, *self.adapters)]
+
+    def with_adapter(self, name: str | None) -> "Quantized":
+        return replace(self, model=self.model.with_adapter(name))
 
     def embed(self, ids: Tensor) -> Tensor:
         table = load(self.entries.embedding)
         return dequantize(table["values"][ids], table["scales"][ids])
 
     def weights(self, layer: int) -> dict[str, Tensor]:
-        return restore(load(self.entries.blocks[layer]))
+        return restore(load(self.entries.blocks[layer])) | self.factors(layer)
+
+    def factors(self, layer: int) -> dict[str, Tensor]:
+        """Of the adapter that is on. The simulator rounds them, as it does other inputs."""
+        own = self.adapters[self.model.adapter].blocks[layer] if self.model.adapter else {}
+        return {name: x for name, x in own.items() if not name.startswith("prefix.")}
+
+    def channels(self, layer: int) -> Channels:
+        return Channels(within("channels", load(self.entries.blocks[layer])))
 
     def float_weights(self, layer: int) -> dict[str, Tensor]:
         """The same block, transformed but not rounded."""
         weights = self.model.prepared.block_weights(layer)
-        channels = Channels(within("channels", load(self.entries.blocks[layer])))
-        self.model.apply_scaling(layer, weights, channels)
-        return weights
+        self.model.apply_scaling(layer, weights, self.channels(layer))
+        return weights | self.factors(layer)
 
     def prefix_cache(self, layer: int) -> Cache:
-        stored = load(self.entries.blocks[layer])
-        kind = layer_kinds(self.model.config)[layer]
+        name, kind = self.model.adapter, layer_kinds(self.model.config)[layer]
+        stored = self.adapters[name].blocks[layer] if name else load(self.entries.blocks[layer])
         return tuple(stored[f"prefix.{state.name}"].clone() for state in kind.state)
 
     def prefix_logits(self) -> Tensor:
+        if self.model.adapter:
+            return self.adapters[self.model.adapter].prefix_logits.clone()
         return load(self.entries.head)["prefix.logits"].clone()
 
     def logit_parts(

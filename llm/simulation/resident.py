@@ -9,8 +9,9 @@ from torch import Tensor
 
 from llm.base import console
 from llm.model import gemm
+from llm.model.adapters import FACTOR
 from llm.model.graph import Graph, Node
-from llm.model.walk import Visit, Walk
+from llm.model.walk import Visit, Walk, Weights
 from llm.quant.encoding import Encoding
 from llm.quant.ranges import Encodings, rearranged
 from llm.quant.rounding import RoundedWeights, prefixed, restore, within
@@ -53,12 +54,18 @@ class Part:
         part._weights = self._weights | biases
         return part
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        return Walk(self._graph, self._weights, inputs, self._visit, self._product).run()
+    @property
+    def factor_shapes(self) -> dict[str, torch.Size]:
+        return {node.name: node.call().shape for node in self._graph.of(FACTOR)}
+
+    def __call__(self, *inputs: Tensor, factors: Weights | None = None) -> list[Tensor]:
+        weights = {**self._weights, **factors} if factors else self._weights
+        return Walk(self._graph, weights, inputs, self._visit, self._product).run()
 
 
 def _visit(graph: Graph, rounding_of: Callable[[Node], Rounding | None]) -> Visit:
-    return applying({node: rounding_of(node) for node in graph.nodes if node.op != "input"}.get)
+    computed = (node for node in graph.nodes if node.op not in ("input", FACTOR))
+    return applying({node: rounding_of(node) for node in computed}.get)
 
 
 class Resident:

@@ -12,7 +12,7 @@ from llm.spec.config import ModelConfig
 from llm.spec.head_sizes import query_bytes
 from llm.spec.layers import layer_kinds
 from llm.spec.scheme import EMBEDDING, HEAD
-from llm.spec.settings import Settings, matrix_shapes
+from llm.spec.settings import Settings, adapter_bytes, matrix_shapes
 from llm.spec.socs import Target
 
 PROCESS_LIMIT = 3.75e9  # all that one DSP session can map
@@ -45,6 +45,7 @@ def estimate(config: ModelConfig, settings: Settings, target: Target) -> DeviceM
     slot = config.kv_heads * config.head_dim * settings.kv_bits / 8  # a token's keys in one layer
     attending = config.layers - len(config.recurrent_layers)
     state = 2 * sum(kind.fixed_size for kind in layer_kinds(config))
+    factors = adapter_bytes(config, settings)
 
     def state_io(tokens: int) -> float:
         """Of all recurrent layers. A chunk returns the state, and other steps their changes."""
@@ -58,7 +59,7 @@ def estimate(config: ModelConfig, settings: Settings, target: Target) -> DeviceM
         slots = settings.slots(tokens, context)
         cache = 2 * attending * (_paged(slot * slots) + _paged(slot * tokens)) + state_io(tokens)
         rows = (config.hidden, config.hidden, config.head_dim, config.head_dim, slots + tokens)
-        return cache + shards * sum(_paged(2 * tokens * width) for width in rows)
+        return cache + factors + shards * sum(_paged(2 * tokens * width) for width in rows)
 
     def step_code(tokens: int, context: int) -> float:
         code = _LAYER_CODE + layer_weights / _WEIGHTS_PER_CODE_BYTE + config.heads * context
@@ -76,7 +77,7 @@ def estimate(config: ModelConfig, settings: Settings, target: Target) -> DeviceM
     copies, head_copies = (1, 1) if shared else (len(steps), len(heads))
     weights = sum(stored.values()) * copies + head_weights * head_copies
     if settings.opening:
-        io += attending * 2 * _paged(slot) + state_io(1) + shards * 4 * _PAGE
+        io += attending * 2 * _paged(slot) + state_io(1) + factors + shards * 4 * _PAGE
         code += step_code(1, 0)
         weights += (
             0 if shared else sum(n for name, n in stored.items() if settings.in_opening(name))
@@ -86,7 +87,7 @@ def estimate(config: ModelConfig, settings: Settings, target: Target) -> DeviceM
     spill_fill = 3 * activations if activations > target.soc.vtcm_mb * 2**20 / 2 else 0
 
     longest, tokens = max(settings.context), settings.prefill
-    session = 2 * attending * slot * (longest + tokens) + state_io(tokens)
+    session = 2 * attending * slot * (longest + tokens) + state_io(tokens) + factors
     session += 2 * tokens * (longest + (shards + 1) * config.hidden)
     session += 2 * settings.head_tokens[-1] * (config.vocab + vectors * config.hidden)
     spared = io if target.memory_handles else 0

@@ -23,6 +23,11 @@ POSITION_BUFFERS = {"cos": "rows:cos", "sin": "rows:sin", "mask": "mask"}
 POSITION_BUFFERS |= {"ancestors": "ancestors", "taps": "taps"}  # of recurrent layers
 
 
+def factor_buffer(layer: int, node: str) -> str:
+    """The runner's buffer for one of an adapter's factors."""
+    return f"layers.{layer}.{node}"
+
+
 @dataclass(frozen=True)
 class Linear:
     name: str

@@ -1,6 +1,6 @@
 """The settings of one build, with every default filled in. They are the manifest's `recipe`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from llm.spec.config import ModelConfig
@@ -36,6 +36,7 @@ class Settings:
     cycle_budget: float = 1  # for that choice, over the cycles with all of them in int4
     verify_decodes: bool = False  # there is no step of one token, and no head for prefill
     opening: bool = False  # there is a step for a first token other than the prefix
+    adapter_ranks: dict[str, int] = field(default_factory=dict)  # by layer, of those that have any
 
     def format(self, layer: str) -> WeightFormat:
         return WEIGHT_FORMATS[self.weights[layer]]
@@ -46,6 +47,9 @@ class Settings:
 
     def input_bits(self, layer: int) -> dict[str, int]:
         return _of_layer(self.inputs, layer) | dict.fromkeys(ADDED_LAYERS, 16)
+
+    def ranks(self, layer: int) -> dict[str, int]:
+        return _of_layer(self.adapter_ranks, layer)
 
     def rescores_from_embedding(self, config: ModelConfig) -> bool:
         """Whether a rescored head can do without 8-bit rows of its own."""
@@ -106,6 +110,12 @@ def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
         for linear in kind.linears
     }
     return {EMBEDDING: (config.vocab, config.hidden), **blocks, HEAD: (config.vocab, config.hidden)}
+
+
+def adapter_bytes(config: ModelConfig, settings: Settings) -> int:
+    """Of one adapter's factors."""
+    shapes = matrix_shapes(config)
+    return sum(rank * sum(shapes[name]) for name, rank in settings.adapter_ranks.items())
 
 
 def parameters(config: ModelConfig) -> int:

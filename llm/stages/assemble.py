@@ -40,6 +40,7 @@ from llm.simulation.opening import pack
 from llm.simulation.parts import load
 from llm.spec.layers import layer_kinds
 from llm.spec.scheme import EMBEDDING, HEAD
+from llm.stages.adapter_sections import adapter_records, factor_records, variant_sections
 from llm.stages.calibrate import to_json
 from llm.stages.compile import Binary
 from llm.stages.lower import Lowered, LoweredStep
@@ -117,6 +118,8 @@ def assemble(
     )
     check_binaries(binaries, manifest)
     tables = {"tokenizer": text[1], **_tables(simulation), **exact_rows, **sections, **self_test}
+    for adapter in (None, *simulation.quantized.adapters):
+        tables |= variant_sections(simulation, adapter)
     tables |= {"guesses": guesses} if guesses else {}
     tables |= {"drafter": drafter.section} if drafter else {}
     tables |= {"opening": pack(simulation.opening)} if simulation.opening else {}
@@ -140,25 +143,11 @@ def _tables(simulation: Simulation) -> dict[str, bytes | memoryview]:
     quantized, model = simulation.quantized, simulation.quantized.model
     embedding = load(quantized.entries.embedding)
     cos, sin = rope_rows(model.config, 0, max(model.settings.context))
-
-    def prefix(recurrent: bool) -> bytes:
-        return b"".join(
-            encoding.to_bytes(x)
-            for i in range(model.config.layers)
-            if (i in model.config.recurrent_layers) == recurrent
-            for encoding, x in zip(
-                simulation.cache_encodings(i), quantized.prefix_cache(i), strict=True
-            )
-        )
-
     return {
         "embedding": embedding["values"].numpy().data,
         "embedding_scales": embedding["scales"].numpy().data,
         "cos": SIGNED_UNIT.to_bytes(cos),
         "sin": SIGNED_UNIT.to_bytes(sin),
-        "prefix_cache": prefix(recurrent=False),
-        **({"prefix_state": prefix(recurrent=True)} if model.config.recurrent_layers else {}),
-        "prefix_logits": simulation.encodings.head[HEAD].to_bytes(quantized.prefix_logits()),
         "encodings": json.dumps([to_json(part) for part in simulation.encodings]).encode(),
     }
 
@@ -217,6 +206,8 @@ def _program_record(
         rescoring=rescoring,
         drafter=drafter.record if drafter else None,
         recurrent=_recurrent_records(simulation),
+        factors=factor_records(simulation),
+        adapters=adapter_records(simulation),
     )
 
 

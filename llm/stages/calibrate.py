@@ -1,6 +1,7 @@
 """Runs whole sequences through the rounded weights, and chooses the encodings.
 
-One set serves all graphs. The prefix is never run here, so its huge activations set no range.
+One set serves all graphs, and the base model as well as each adapter. The prefix is never run here,
+so its huge activations set no range.
 """
 
 import functools
@@ -20,6 +21,7 @@ from llm.model import gemm
 from llm.model.query import QUERY_PROJ
 from llm.model.walk import block_examples, examples, run_block
 from llm.quant.encoding import Encoding
+from llm.quant.factors import factor_encodings
 from llm.quant.ranges import Encodings, Observer
 from llm.simulation.layerwise import Simulation
 from llm.simulation.parts import Parts, Tensors, load
@@ -45,6 +47,7 @@ def calibrate(quantized: Quantized) -> Simulation:
     inputs = {
         "weights": [entry.digest for entry in quantized.entries],
         "code": [_CODE, model.code_key],
+        "adapters": [settings.adapter_ranks, [a.fingerprint for a in quantized.adapters.values()]],
         "bits": [settings.kv_bits, settings.inputs],
         "text": [sequences, max(_LONG, *settings.context)],
     }
@@ -81,7 +84,7 @@ def _embedding(quantized: Quantized, ids: Tensor, _: Tensors, path: Path) -> Ten
     peak = scale * quantized.model.settings.format("embed_tokens").limits[1]
     encoding = Encoding.covering(-peak, peak, 16)  # holds every row, seen in calibration or not
     path.write_text(json.dumps(to_json({"output": encoding})))
-    return _state(quantized.embed(ids), encoding)
+    return _state(quantized.embed(ids).repeat(len(quantized.variants), 1), encoding)
 
 
 def _block(
@@ -91,21 +94,26 @@ def _block(
     graph, settings = model.graphs.block(layer), model.settings
     shapes = block_examples(graph)
     observer = Observer(graph, shapes, _given(state), settings.input_bits(layer), settings.kv_bits)
-    run = functools.partial(run_block, graph, quantized.weights(layer))
-    cache, product = quantized.prefix_cache(layer), gemm.Rough()
-    long, *others = state["x"].split(lengths)
-    parts = [run(x, cache, observer, product)[0] for x in others]
-    pieces, gaps = long.split(_PIECE), max(0, max(settings.context) - _LONG)
-    for i, piece in enumerate(pieces):
-        y, cache = run(piece, cache, observer, product, gaps * i // max(1, len(pieces) - 1))
-        parts.insert(i, y)
-    x = torch.cat(parts)
+    weights, product, variants = quantized.weights(layer), gemm.Rough(), quantized.variants
+    gaps, outputs = max(0, max(settings.context) - _LONG), []
+    for variant, stream in zip(variants, state["x"].chunk(len(variants)), strict=True):
+        run = functools.partial(run_block, graph, weights | variant.factors(layer))
+        cache = variant.prefix_cache(layer)
+        long, *others = stream.split(lengths)
+        parts = [run(x, cache, observer, product)[0] for x in others]
+        pieces = long.split(_PIECE)
+        for i, piece in enumerate(pieces):
+            y, cache = run(piece, cache, observer, product, gaps * i // max(1, len(pieces) - 1))
+            parts.insert(i, y)
+        outputs += parts
+    x = torch.cat(outputs)
     if not x.isfinite().all():
         raise UserError(
             f"layer {layer} gives NaN or infinity on the calibration text",
             "check that the checkpoint works in float",
         )
-    encodings = observer.encodings()
+    factors = factor_encodings(graph, weights, (variant.factors(layer) for variant in variants))
+    encodings = observer.encodings(factors)
     path.write_text(json.dumps(to_json(encodings)))
     return _state(x, encodings[graph.outputs[0].name])
 
@@ -126,7 +134,8 @@ def _head(quantized: Quantized, state: Tensors, path: Path) -> Tensors:
     for part in quantized.logit_parts(x, observer, gemm.Rough):
         if lacking is not None:  # one encoding holds the estimates and the logits
             observer(logits, part.add_(lacking[:, None]))
-    observer(logits, quantized.prefix_logits())
+    for variant in quantized.variants:
+        observer(logits, variant.prefix_logits())
     path.write_text(json.dumps(to_json(encodings | observer.encodings())))
     return {}
 

@@ -15,6 +15,7 @@ from llm.base import console
 from llm.base.cache import CacheDir
 from llm.base.sources import kit_code
 from llm.errors import UserError
+from llm.model.adapters import FACTOR
 from llm.model.graph import Node
 from llm.model.walk import block_examples, run_alone
 from llm.quant.encoding import Encoding
@@ -38,6 +39,7 @@ def fit_opening(simulation: Simulation) -> Simulation:
         "weights": [entry.digest for entry in quantized.entries],
         "code": [_CODE, model.code_key],
         "encodings": [to_json(part) for part in simulation.encodings],
+        "adapters": [adapter.fingerprint for adapter in quantized.adapters.values()],
         "text": ids,
     }
     cached = CacheDir.of("opening", model.name, inputs)
@@ -60,6 +62,7 @@ def _fit(simulation: Simulation, ids: list[int]) -> Iterator[OpeningBlock]:
     quantized, model = simulation.quantized, simulation.quantized.model
     config, tokens = model.config, torch.tensor(ids)
     ideal, real = model.prepared.embed(tokens), quantized.embed(tokens)
+    adapted = dict.fromkeys(quantized.adapters, real)
     given = simulation.encodings.blocks[0]["x"]
     for layer in console.progress(range(config.layers), "opening"):
         graph = model.graphs.block(layer, "alone")
@@ -69,19 +72,23 @@ def _fit(simulation: Simulation, ids: list[int]) -> Iterator[OpeningBlock]:
         ideal, _ = run_alone(graph, quantized.float_weights(layer), ideal, visit=fit.see_ideal)
         weights = quantized.weights(layer)
         real, _ = run_alone(graph, weights, real, visit=fit.see_real)
-        if not real.isfinite().all():
+        biases = {name: shift + weights.get(name, 0) for name, shift in fit.shifts.items()}
+        for name, x in adapted.items():
+            own = weights | biases | quantized.with_adapter(name).factors(layer)
+            adapted[name], _ = run_alone(graph, own, x, visit=observer)
+        if not all(x.isfinite().all() for x in (real, *adapted.values())):
             raise UserError(
                 f"layer {layer} gives NaN or infinity for a first token",
                 "check that the checkpoint works in float",
             )
-        fixed = {s.input: simulation.encodings.blocks[layer][s.input] for s in graph.kind.state}
+        shared = [*(s.input for s in graph.kind.state), *(n.name for n in graph.of(FACTOR))]
+        fixed = {name: simulation.encodings.blocks[layer][name] for name in shared}
         output = graph.outputs[0].name
         if layer == config.layers - 1:
             needed = observer.encodings(fixed)[output]
             fixed[output] = _stretched(simulation.encodings.head["x"], needed)
         encodings = observer.encodings(fixed)
         given = encodings[output]
-        biases = {name: shift + weights.get(name, 0) for name, shift in fit.shifts.items()}
         yield OpeningBlock(encodings, biases)
 
 

@@ -15,6 +15,7 @@ from llm.runtime.native import library_path
 from llm.simulation.layerwise import Simulation
 from llm.simulation.model import Model
 from llm.spec.socs import Soc
+from llm.stages.adapters import add_adapters
 from llm.stages.assemble import assemble, text_parts
 from llm.stages.calibrate import calibrate
 from llm.stages.choose import choose_formats
@@ -33,7 +34,7 @@ def run_stages(
     job: Job, check: Check | None, strict: bool, open_session: OpenSession | None = None
 ) -> Manifest:
     """With `open_session`, which the drafter's trial needs, high effort also trains a drafter."""
-    model = Model(job.name, job.checkpoint, job.settings, job.calibration)
+    model = Model(job.name, job.checkpoint, job.settings, job.calibration, job.adapters)
     if job.settings.drafts:
         library_path()  # which the drafter's trial needs
     with busy("trying QNN"):
@@ -45,7 +46,7 @@ def run_stages(
         text = text_parts(model)
     model = choose_formats(model, job.target.soc.lpbq)
     job = replace(job, plan=make_plan(model.config, model.settings, job.target))
-    quantized = quantize(model)
+    quantized = add_adapters(quantize(model))
     simulation = fit_opening(calibrate(quantized))
     simulation = replace(simulation, half_scales=job.target.soc.half_scales)
     with busy("lower"):

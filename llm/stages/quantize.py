@@ -63,7 +63,7 @@ def _embedding(model: Model, ids: Tensor, _: Tensors, path: Path) -> Tensors:
 
 
 def _block(model: Model, layer: int, lengths: list[int], state: Tensors, path: Path) -> Tensors:
-    settings, graph = model.settings, model.graphs.block(layer)
+    settings, graph = model.settings, model.graphs.base(layer)
     weights = model.prepared.block_weights(layer)
     sequences = state["x"].split(lengths)
 

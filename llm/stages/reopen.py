@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from llm.artifact import packs
@@ -13,6 +14,7 @@ from llm.base import console, files
 from llm.base.cache import CacheDir, Entry
 from llm.base.plugins import blamed
 from llm.checkpoint import Checkpoint, open_checkpoint
+from llm.checkpoint.formats.detect import open_adapter
 from llm.errors import UserError
 from llm.model.variants import BLOCKS
 from llm.qnn.packages import PACKAGES
@@ -24,6 +26,7 @@ from llm.simulation.parts import Parts
 from llm.simulation.quantized import Quantized
 from llm.spec.config import ModelConfig
 from llm.spec.socs import find_soc
+from llm.stages.adapter_sections import read_adapter
 from llm.stages.calibrate import from_json
 from llm.stages.quantize import quantize
 
@@ -45,7 +48,7 @@ class _ExportedModel(Model):
 
     def __init__(self, manifest: Manifest, given: str | None, texts: tuple[Path, ...]) -> None:
         own = {"name": manifest.model.name, "settings": manifest.recipe, "calibration_files": texts}
-        vars(self).update(own, _manifest=manifest, _given=given)  # a Model is frozen
+        vars(self).update(own, adapters={}, _manifest=manifest, _given=given)  # a Model is frozen
 
     @property
     def config(self) -> ModelConfig:
@@ -103,7 +106,26 @@ def simulate(path: Path, manifest: Manifest, model: Model) -> Simulation:
                 f"export again, or use qnn-llm {manifest.origin.kit_version} and its plugins",
             )
     weights = Quantized(model, Parts.split(packed)) if packed else _weights(model, manifest)
-    return Simulation(weights, encodings, find_soc(manifest.target.soc).half_scales, opening)
+    base = Simulation(weights, encodings, find_soc(manifest.target.soc).half_scales, opening)
+    with blamed(f"{path} is damaged", AGAIN):
+        adapters = {own.name: read_adapter(path, own, base) for own in manifest.program.adapters}
+    return base.with_weights(replace(weights, model=model, adapters=adapters))
+
+
+def with_exported_adapter(model: Model, manifest: Manifest, given: str) -> Model:
+    """With one of the file's adapters on. `given` is its name, or NAME=PATH if it has moved."""
+    name, _, moved = given.partition("=")
+    records = {own.name: own for own in manifest.program.adapters}
+    if name not in records:
+        fix = f"choose from {', '.join(records)}" if records else "leave out --adapter"
+        raise UserError(f"the file has no adapter '{name}'", fix)
+    source, fix = moved or records[name].source, f"name its folder with --adapter {name}=PATH"
+    if source.startswith(("/", "./")) and not Path(source).exists():
+        raise UserError(f"the adapter {name} came from {source}, which is gone", fix)
+    lora = open_adapter(source, model.checkpoint)
+    if lora.fingerprint() != records[name].fingerprint:
+        raise UserError(f"{lora.source} is not the adapter that the file holds as {name}", fix)
+    return model.with_adapters({name: lora}).with_adapter(name)
 
 
 def _require_plugins(manifest: Manifest) -> None:

@@ -29,7 +29,9 @@ _LEAST_LIMIT, _LIMIT_OVER_ROUNDING = 0.25, 4
 
 
 def expected_logits(simulation: Simulation) -> dict[str, bytes]:
-    """The sections `self_test` and `self_test_hidden`."""
+    """The sections `self_test` and `self_test_hidden`. The first adapter is on, if there is one,
+    since the base model's zeros would hide a fault in the factors."""
+    simulation = simulation.with_adapter(next(iter(simulation.quantized.adapters), None))
     model = simulation.quantized.model
     text = model.checkpoint.tokenizer().encode(_TEXT, add_special_tokens=False, verbose=False)
     # A first token's repeats would go through the opening step, and the prefix through none. The

@@ -49,6 +49,7 @@ typedef struct {
   int32_t verbose;              /* print QNN's log */
   int32_t auto_truncation;      /* a chat request drops its oldest turns, unless it says not to */
   int32_t cache_mb;             /* MiB for earlier prompts' caches. 0: up to 256; negative: none */
+  const char* adapter;          /* for turns, and for requests whose `model` names none */
 } qnn_llama_options;
 
 /* This one cannot grow, since it lies inside the request. */

@@ -38,6 +38,14 @@ def open_checkpoint(source: str) -> Checkpoint:
     return _open_model(source, store, file)
 
 
+def open_adapter(source: str, base: Checkpoint) -> LoraCheckpoint:
+    """On `base`, whatever model the adapter itself names, as peft loads one."""
+    store, _ = locate(source)
+    if _ADAPTER not in store.names:
+        raise store.lacks(_ADAPTER, "name a folder that peft has saved, or its Hugging Face id")
+    return LoraCheckpoint(store.location, store, lambda *_: base)
+
+
 def _open_model(source: str, store: Store, file: str | None) -> Checkpoint:
     if file:
         return _open_file(source, store, file)

@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter, merged into its base model's weights as they are read."""
+"""A PEFT LoRA adapter. As a checkpoint, it is merged into its base's weights as they are read."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,6 +15,7 @@ from llm.checkpoint.formats.tensors import FileTensor
 from llm.checkpoint.store import AGAIN, Store
 from llm.checkpoint.tokenizer.loading import has_whole_tokenizer, load_tokenizer
 from llm.errors import UserError
+from llm.spec.layers import layer_kinds
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _MERGE = "merge the adapter with peft (`merge_and_unload()`), save the model, and export that"
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 
 # These choose the tensors that an adapter has, which its file shows, or only matter to training.
 _HARMLESS = frozenset(
@@ -59,6 +61,10 @@ class Merged:
         a, b = self.a.read(), self.b.read()
         left, right = (a.T, b.T) if self.transposed else (b, a)
         return self.base.read(rows).addmm_(left[rows], right, alpha=self.scale)
+
+    def update(self) -> "Tensor":
+        """What it adds to a linear layer's weight."""
+        return (self.b.read() @ self.a.read()).mul_(self.scale)
 
     def content(self) -> Iterator[memoryview]:
         yield memoryview(self.scale.hex().encode())
@@ -98,6 +104,31 @@ class LoraCheckpoint(Checkpoint):
             return read_sampling(self._store.config_file(GENERATION))
         return self._base.sampling()
 
+    def layer_ranks(self) -> dict[tuple[int, str], int]:
+        """By layer and matrix. Refuses an adapter that does more than add to the layers' matrices,
+        since nothing else can be switched at run time. It needs none of the base's weights."""
+        shapes, ranks = self.family.model_shapes(self.config), {}
+        for name in [*self._replaced, *self._factors]:
+            place = _IN_LAYER.fullmatch(name)
+            if name in self._replaced or not place:
+                raise UserError(
+                    f"{self.source} changes {name}, and only LoRA factors of the layers' "
+                    "projections can be switched at run time",
+                    "name the adapter as the model, which merges it",
+                )
+            a, _, _ = self._checked(name, shapes.get(name))
+            ranks[int(place[1]), place[2]] = a.shape[0]
+        return ranks
+
+    def layer_updates(self, index: int) -> dict[str, "Tensor"]:
+        """As `layer`, but each adapted matrix is only what the adapter adds to it."""
+        stored, weights = self._base.stored_layer(index), self.weights()
+        for name in stored:
+            full = f"model.layers.{index}.{name}"
+            if full in self._factors and isinstance(merged := weights[full], Merged):
+                stored[name] = merged.update()
+        return self.family.split(stored, layer_kinds(self.config)[index])
+
     def _read_settings(self, settings: ConfigFile) -> None:
         if "lora_parameters" in settings or "adapters.safetensors" in self._store.names:
             raise UserError(
@@ -126,19 +157,24 @@ class LoraCheckpoint(Checkpoint):
         found: dict[str, Weight] = {**self._base.weights(), **self._replaced}
         if not self._base.config.tied:  # which only the base model's weights may have shown
             self.config = replace(self.config, tied=False)
-        for name, factors in self._factors.items():
-            found[name] = self._merge(name, found.get(name), factors)
+        for name in self._factors:
+            factors = self._checked(name, found[name].shape if name in found else None)
+            found[name] = Merged(found[name], *factors, transposed=name == EMBEDDING_WEIGHT)
         return found
 
-    def _merge(self, name: str, base: Weight | None, factors: dict[str, FileTensor]) -> Merged:
+    def _checked(
+        self, name: str, shape: tuple[int, ...] | None
+    ) -> tuple[FileTensor, FileTensor, float]:
+        """A, B and the scale, for a matrix of that shape in the base model."""
+        factors = self._factors[name]
         fix = f"check that the adapter was trained on {self._base.source}"
-        if base is None or len(base.shape) != 2:
+        if shape is None or len(shape) != 2:
             raise UserError(f"{self.source} adapts {name}, which its base model lacks", fix)
         if len(factors) != 2:
             raise UserError(f"{self.source} has only one of LoRA's two factors for {name}", AGAIN)
         module = name.removesuffix(".weight")
         rank = int(_first_match(self._ranks, module, self._rank))
-        outputs, inputs = base.shape[::-1] if name == EMBEDDING_WEIGHT else base.shape
+        outputs, inputs = shape[::-1] if name == EMBEDDING_WEIGHT else shape
         a, b = factors["A"], factors["B"]
         if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
             raise UserError(
@@ -147,8 +183,7 @@ class LoraCheckpoint(Checkpoint):
                 fix,
             )
         alpha = _first_match(self._alphas, module, self._alpha)
-        scale = alpha / (rank**0.5 if self._rank_stabilized else rank)
-        return Merged(base, a, b, scale, transposed=name == EMBEDDING_WEIGHT)
+        return a, b, alpha / (rank**0.5 if self._rank_stabilized else rank)
 
     def _load_tokenizer(self) -> "PreTrainedTokenizerFast":
         base = None if has_whole_tokenizer(self._store) else self._base.tokenizer()

@@ -15,6 +15,7 @@ import llm.qnn.lowering.rules  # these two fill the table
 import llm.qnn.lowering.variant_rules  # noqa: F401
 from llm.base.plugins import blamed
 from llm.errors import UserError
+from llm.model.adapters import FACTOR
 from llm.model.delta_rule import DeltaRule
 from llm.model.graph import CONVERSIONS, Graph, Node
 from llm.model.walk import map_tensors
@@ -61,6 +62,8 @@ def lower(
             values[node] = examples[node]  # a shape, or arithmetic on one
         elif node.op == "getitem" and isinstance(args[0], tuple):
             values[node] = args[0][args[1]]
+        elif node.op == FACTOR:  # which the runner fills: see `factor_buffer`
+            values[node] = Value(f"{layer.name}.{node.name}", builder.shape, encoding)
         elif not moved:
             values[node] = _constants(builder, node.call(*args, **kwargs))
         elif isinstance(node.module, DeltaRule):

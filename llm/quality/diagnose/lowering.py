@@ -15,6 +15,7 @@ from torch import Tensor
 
 from llm.base.console import busy
 from llm.errors import UserError
+from llm.model.adapters import factors
 from llm.model.graph import BlockGraph
 from llm.model.positions import causal_mask, rope_rows
 from llm.model.walk import Visit, Walk, Weights, block_inputs, empty_cache, run_block
@@ -22,6 +23,7 @@ from llm.quality.diagnose.trial import Trial, run_trials
 from llm.quality.diagnose.verdict import parts_from_simulation
 from llm.quality.measure.metrics import decibels
 from llm.simulation.layerwise import Simulation
+from llm.spec.layers import factor_buffer
 from llm.spec.socs import Soc
 from llm.stages.lower import LoweredStep, arrangement, lower_opening, lower_step, step_inputs
 
@@ -142,9 +144,9 @@ def _trial(
         dict(zip((step.output, *updates), Walk(graph, weights, inputs, hook).run(), strict=True))
         for hook in (visit, None)
     )
-    return _LayerTrial(
-        what, Trial(segments, dict(zip(names, inputs, strict=True))), simulated, exact
-    )
+    buffers = dict(zip(names, inputs, strict=True))
+    buffers |= {factor_buffer(layer, name): x for name, x in factors(graph, weights).items()}
+    return _LayerTrial(what, Trial(segments, buffers), simulated, exact)
 
 
 def _judge(own: _LayerTrial, longest: _LayerTrial, name: str) -> float:

@@ -14,6 +14,7 @@ from torch.nn.functional import softplus
 
 from llm.base.console import busy
 from llm.errors import UserError
+from llm.model.adapters import factors
 from llm.model.delta_rule import DeltaRule, apply_changes
 from llm.model.graph import Node
 from llm.model.positions import chain, taps_of
@@ -22,7 +23,7 @@ from llm.qnn.lowering.emit import cut
 from llm.quality.diagnose.trial import Trial, run_trials
 from llm.quality.measure.metrics import decibels
 from llm.simulation.layerwise import Simulation
-from llm.spec.layers import DELTA_RULE
+from llm.spec.layers import DELTA_RULE, factor_buffer
 from llm.spec.socs import Soc
 from llm.stages.lower import lower_step, step_inputs
 
@@ -99,8 +100,10 @@ def _on_the_emulator(
     (segment,) = cut("state", whole.ops, {whole.outputs[state.update(layer)]: "next"})
     ancestors = step_inputs(kind, model.settings, _CHUNK, context)["ancestors"]
     buffers, segments = {f"{state.buffer(layer)}@0": start}, []
+    adapter = factors(model.graphs.block(layer), simulation.quantized.factors(layer))
     for first in range(0, TOKENS, _CHUNK):
         own = {
+            **{factor_buffer(layer, name): value for name, value in adapter.items()},
             step.embedded.name: x[first : first + _CHUNK],
             "ancestors": ancestors,
             window.buffer(layer): rows[:, :, first : first + window.shape(0)[2]],

@@ -73,7 +73,7 @@ def _on_htp(htp: Htp, requests: Sequence[Request]) -> Iterator[Completion]:
         for i, request in enumerate(group):
             files.append(htp.folder / f"request-{i}.json")
             files[-1].write_text(json.dumps(request.body))
-        output = htp.runner.run(["--json", *(f"--request={file.name}" for file in files)], files)
+        output = htp.run(["--json", *(f"--request={file.name}" for file in files)], files)
         yield from map(json.loads, output.strip().split("\n"))
 
 

@@ -23,6 +23,7 @@ class Htp:
     runner: Runner
     manifest: Manifest  # of the file that it runs
     folder: Path  # for ids and logits on their way
+    adapter: str | None = None
 
     @property
     def graphs(self) -> dict[str, int]:
@@ -44,7 +45,11 @@ class Htp:
         turn = self._run(ids, [*greedy, "--max-tokens", str(tokens), "--json"], [])
         return list(json.loads(turn)["output_ids"])
 
+    def run(self, args: list[str], send: Sequence[Path] = (), fetch: Sequence[Path] = ()) -> str:
+        adapter = ["--adapter", self.adapter] if self.adapter else []
+        return self.runner.run([*adapter, *args], send, fetch)
+
     def _run(self, ids: Sequence[int], args: list[str], fetch: list[Path]) -> str:
         file = self.folder / "ids.txt"
         file.write_text(" ".join(map(str, ids)))
-        return self.runner.run(["--ids-file", file.name, *args], [file], fetch)
+        return self.run(["--ids-file", file.name, *args], [file], fetch)

@@ -53,7 +53,7 @@ class Reference:
 
     def _own_layer(self, index: int) -> _Layer:
         graph = self._model.graphs.plain(index)
-        weights = load_block(self._model.checkpoint.layer(index), graph.kind)
+        weights = load_block(self._model.float_checkpoint.layer(index), graph.kind)
         return functools.partial(run_block, graph, weights)
 
 
@@ -64,7 +64,7 @@ class _TransformersLayers:
             shell = AutoModel.from_config(config, attn_implementation="sdpa").eval()
         self._layers: Any = shell.layers  # without storage: each call brings its weights
         self._rope = type(shell.rotary_emb)(config)
-        self._weights = model.checkpoint.stored_layer
+        self._weights = model.float_checkpoint.stored_layer
         self._config, self._recurrent = config, model.config.recurrent_layers
 
     def layer(self, index: int) -> _Layer:

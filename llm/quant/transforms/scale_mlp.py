@@ -30,9 +30,10 @@ def scale_mlp(
     format: WeightFormat,
     bits: dict[str, int],
     rotated: bool,
+    *alike: dict[str, Tensor],
 ) -> None:
     """`format` is that of `down_proj`, and `bits` the input width of each linear layer. If the
-    product will be `rotated`, `down_proj` meets its channels mixed."""
+    product will be `rotated`, `down_proj` meets its channels mixed. `alike` get the same factors."""
     down = weights["mlp.down_proj.weight"]
     sample = down[:: max(1, len(down) // _ROWS)]
     columns = down.square().mean(0).sqrt().clamp(min=1e-12)
@@ -65,5 +66,6 @@ def scale_mlp(
         for halvings in range(9)
     ]
     divisors = min(candidates, key=noise) * torch.where(reach[0] < reach[1], -1, 1)
-    scale_outputs(weights, up, 1 / divisors)
-    weights["mlp.down_proj.weight"] = down * divisors
+    for own in (weights, *alike):
+        scale_outputs(own, up, 1 / divisors)
+        own["mlp.down_proj.weight"] = own["mlp.down_proj.weight"] * divisors

@@ -8,10 +8,14 @@ from llm.spec.config import ModelConfig
 _STRENGTH = 0.5
 
 
-def scale_values(weights: dict[str, Tensor], channels: Channels, config: ModelConfig) -> None:
+def scale_values(
+    weights: dict[str, Tensor], channels: Channels, config: ModelConfig, *alike: dict[str, Tensor]
+) -> None:
+    """`alike` get the same factors."""
+    name, heads = "self_attn.o_proj.weight", (config.kv_heads, -1, config.head_dim)
     # [hidden, KV head, its query heads, channel]
-    out = weights["self_attn.o_proj.weight"].unflatten(1, (config.kv_heads, -1, config.head_dim))
-    columns = out.square().sum((0, 2)).sqrt().flatten().clamp(min=1e-12)
-    divisors = levelling(channels.peaks("self_attn.v_proj") / columns, _STRENGTH)
-    scale_outputs(weights, "self_attn.v_proj", 1 / divisors)
-    weights["self_attn.o_proj.weight"] = (out * divisors.reshape(config.kv_heads, 1, -1)).flatten(1)
+    columns = weights[name].unflatten(1, heads).square().sum((0, 2)).sqrt().flatten()
+    divisors = levelling(channels.peaks("self_attn.v_proj") / columns.clamp(min=1e-12), _STRENGTH)
+    for own in (weights, *alike):
+        scale_outputs(own, "self_attn.v_proj", 1 / divisors)
+        own[name] = (own[name].unflatten(1, heads) * divisors.reshape(heads)).flatten(1)

@@ -52,7 +52,7 @@ def sensitivities(
     costs: dict[str, float] = {}
     for layer in console.progress(range(config.layers)[::-1], "choose 2/2"):
         prefix, x, channels = visited.pop()
-        graph, weights = prepared.graphs.block(layer), prepared.block_weights(layer)
+        graph, weights = prepared.graphs.base(layer), prepared.block_weights(layer)
         formats, bits = settings.formats(layer), settings.input_bits(layer)
         prepared.apply_scaling(layer, weights, channels, formats, bits)
         _, cache = run_block(graph, weights, prefix)

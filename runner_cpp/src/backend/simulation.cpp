@@ -62,6 +62,7 @@ std::map<std::string, size_t> engine_inputs(const Step& step, const Manifest& ma
     sizes[layer.state] = 2 * layer.state_size();
     sizes[layer.window] = 2 * layer.window_size();
   }
+  for (const Factor& factor : manifest.factors) sizes[factor.name] = factor.bytes;
   int positions = 0;  // a table has a row for each
   for (const Step& other : manifest.steps) positions = std::max(positions, other.context);
   for (const auto& [name, table] : manifest.sections) {

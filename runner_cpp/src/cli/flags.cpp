@@ -103,6 +103,8 @@ const Flag kFlags[] = {
      SET(if (a.path() == "-") f.request_lines = true; else f.requests.push_back(a.content(f)))},
     {"--system", "--system_prompt", "TEXT", "the system prompt",
      SET(f.options.system_prompt = a.value)},
+    {"--adapter", nullptr, "NAME", "one of the file's; a request's 'model' may name another",
+     SET(f.options.adapter = a.value)},
     {"--raw", nullptr, nullptr, "complete the text, with no chat format",
      SET(f.options.raw = 1)},
     {"--no-think", nullptr, nullptr, "switch off thinking, as in Qwen3",

@@ -53,6 +53,19 @@ Engine::Engine(const Manifest& manifest, Program& program)
       rescored_(manifest.heads.back().tokens) {
   if (manifest.rescoring) rescorer_.emplace(manifest);
   ids_.reserve(capacity_);
+  switch_to(manifest.base());
+}
+
+void Engine::switch_to(const Variant& variant) {
+  if (std::exchange(variant_, &variant) == &variant) return;
+  size_t at = 0;
+  for (const auto& [name, bytes] : manifest_.factors) {
+    if (variant.adapter.empty()) {
+      std::memset(workspace_.buffer(name), Factor::kZero, bytes);
+    } else {
+      at += variant.factors.copy(workspace_.buffer(name), bytes, at);
+    }
+  }
   load_prefix();
 }
 
@@ -144,7 +157,7 @@ uint16_t* Engine::logits(int row, const TokenMask* mask) {
 
 uint16_t* Engine::prefix_logits() {
   char* out = workspace_.heads[0].outputs[0];
-  manifest_.section("prefix_logits").copy(out, manifest_.logits.count * sizeof(uint16_t));
+  variant_->prefix_logits.copy(out, manifest_.logits.count * sizeof(uint16_t));
   return reinterpret_cast<uint16_t*>(out);
 }
 
@@ -159,9 +172,9 @@ void Engine::truncate(int size) {
 
 void Engine::load_prefix() {
   ids_.assign(1, manifest_.prefix_id);
-  cache_.unpack(manifest_.section("prefix_cache").data(), 1);
+  cache_.unpack(variant_->prefix_cache.data(), 1);
   snapshots_.clear();
-  if (is_recurrent()) state_.unpack(manifest_.section("prefix_state").data());
+  if (is_recurrent()) state_.unpack(variant_->prefix_state.data());
 }
 
 void Engine::restore(const std::vector<int32_t>& ids, const char* packed,

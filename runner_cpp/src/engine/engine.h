@@ -19,7 +19,7 @@ namespace qnn_llama {
 
 class Engine {
  public:
-  // Starts with the prefix in the cache.
+  // Starts as the base model, with the prefix in the cache.
   Engine(const Manifest& manifest, Program& program);
 
   // The tokens in the cache.
@@ -28,6 +28,10 @@ class Engine {
   int capacity() const { return capacity_; }
   const KvCache& cache() const { return cache_; }
   const std::string& notes() const { return workspace_.notes; }
+
+  const Variant& variant() const { return *variant_; }
+  // Copies its factors into the graphs' inputs. A switch leaves only the prefix in the cache.
+  void switch_to(const Variant& variant);
 
   // Runs a step on chunk.count `ids`. They enter the cache only by keep(). It may be quicker
   // if no head is to read its output.
@@ -97,6 +101,7 @@ class Engine {
   std::vector<bool> rescored_;  // for each row of the latest head
   std::vector<int32_t> ids_;
   const Step* step_ = nullptr;  // the latest
+  const Variant* variant_ = nullptr;
 };
 
 }  // namespace qnn_llama

@@ -110,6 +110,9 @@ Workspace::Workspace(const Manifest& manifest, Program& program, int cache_slots
   for (const Step& step : manifest.steps) add(step);
   if (manifest.opening) add(*manifest.opening);
   for (const CacheEntry& entry : manifest.cache) need(entry.name, entry.slot_bytes() * cache_slots);
+  for (const Factor& factor : manifest.factors) {
+    require(largest.count(factor.name) && largest[factor.name] == factor.bytes, factor.name);
+  }
 
   allocate(largest, program.allocator());
   for (const auto& [step, sizes] : measured) steps[step] = bind(*step, sizes, manifest, program);

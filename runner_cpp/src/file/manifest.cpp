@@ -194,6 +194,36 @@ void parse_program(const Json& json, Manifest& out) {
   require(!out.heads.empty() && out.heads[0].tokens == 1, "there is no head for one token");
 }
 
+Variant parse_variant(const std::string& adapter, const Manifest& manifest) {
+  const std::string folder = adapter.empty() ? "" : cat("adapters/", adapter, "/");
+  const auto section = [&](const char* name, size_t bytes) {
+    const std::string_view found = bytes ? manifest.section(folder + name) : "";
+    require(found.size() >= bytes, cat("section '", folder, name, "' is too short"));
+    return found;
+  };
+  size_t factors = 0;
+  for (const Factor& factor : manifest.factors) factors += factor.bytes;
+  return {adapter, section("factors", adapter.empty() ? 0 : factors),
+          section("prefix_cache", manifest.slot_bytes()),
+          section("prefix_state", manifest.state_bytes()),
+          section("prefix_logits", manifest.logits.count * sizeof(uint16_t))};
+}
+
+void parse_adapters(const Json& json, Manifest& out) {
+  if (const Json* found = json.find("factors")) {
+    out.factors = list(*found, [](const Json& own) {
+      return Factor{name(own["name"]), size_t(whole(own["bytes"], 1, INT32_MAX))};
+    });
+  }
+  if (const Json* found = json.find("earlier_files")) out.earlier_files = list(*found, name);
+  out.variants = {parse_variant("", out)};
+  if (const Json* found = json.find("adapters")) {
+    for (const Json& own : found->array()) {
+      out.variants.push_back(parse_variant(name(own["name"]), out));
+    }
+  }
+}
+
 void parse_text(const Json& json, Manifest& out) {
   const auto id = [&](const Json& value) { return whole(value, 0, out.logits.count - 1); };
   out.prefix_id = id(json["prefix_id"]);
@@ -221,12 +251,7 @@ Manifest Manifest::parse(std::string_view text, std::string_view body) {
   out.target = parse_target(json["target"]);
   parse_program(json["program"], out);
   parse_text(json["text"], out);
-  require(out.recurrent.empty() || out.section("prefix_state").size() == out.state_bytes(),
-          "section 'prefix_state' does not match the recurrent layers");
-  require(out.section("prefix_cache").size() == out.slot_bytes(),
-          "section 'prefix_cache' does not match the cache");
-  require(out.section("prefix_logits").size() >= out.logits.count * sizeof(uint16_t),
-          "section 'prefix_logits' is shorter than a row of logits");
+  parse_adapters(json["program"], out);
   return out;
 }
 
@@ -234,6 +259,23 @@ std::string_view Manifest::section(const std::string& name) const {
   const auto found = sections.find(name);
   require(found != sections.end(), cat("there is no section '", name, "'"));
   return found->second;
+}
+
+const Variant* Manifest::find_variant(const std::string& wanted) const {
+  for (const Variant& own : variants) {
+    if (wanted == (own.adapter.empty() ? name : own.adapter)) return &own;
+  }
+  return nullptr;
+}
+
+const Variant& Manifest::variant(const std::string& wanted, const std::string& asker) const {
+  if (const Variant* found = find_variant(wanted)) return *found;
+  std::string adapters;
+  for (const Variant& own : variants) adapters += own.adapter.empty() ? "" : own.adapter + ", ";
+  throw Error(Code::kInvalidArgument,
+              cat(asker, " is '", wanted.substr(0, 80), "', and the file has no such adapter"),
+              adapters.empty() ? "export the model with --adapter NAME=PATH"
+                               : cat("use ", adapters, "or ", name, " for the base model"));
 }
 
 bool Manifest::is_stop_id(int32_t id) const {

@@ -79,6 +79,21 @@ struct RecurrentLayer {
   size_t packed_bytes() const { return 2 * (window_size() + state_size()); }
 };
 
+// One of the graphs' inputs for an adapter.
+struct Factor {
+  static constexpr char kZero = '\x80';
+
+  std::string name;
+  size_t bytes;
+};
+
+// What differs between the base model and each adapter.
+struct Variant {
+  std::string adapter;       // its name; empty for the base model
+  std::string_view factors;  // each in turn; the base model has zeros
+  std::string_view prefix_cache, prefix_state, prefix_logits;
+};
+
 struct MaskValues {
   uint16_t visible;
   uint16_t hidden;
@@ -129,6 +144,11 @@ struct Manifest {
   // Throws Error for an id that the model lacks.
   void check_ids(const std::vector<int32_t>& ids) const;
   bool is_stop_id(int32_t id) const;
+  // The variant of an adapter's name or of the model's own, or null.
+  const Variant* find_variant(const std::string& wanted) const;
+  // The same, but it throws Error. `asker` has given the name.
+  const Variant& variant(const std::string& wanted, const std::string& asker) const;
+  const Variant& base() const { return variants[0]; }
 
   std::string name;  // the model's
   std::map<std::string, std::string_view> sections;
@@ -143,6 +163,10 @@ struct Manifest {
 
   std::vector<CacheEntry> cache;
   std::vector<RecurrentLayer> recurrent;
+  std::vector<Factor> factors;
+  std::vector<Variant> variants;  // the base model, and then each adapter
+  std::vector<std::string>
+      earlier_files;  // the identities, in hex, of this one with fewer adapters
   MaskValues mask;
   LogitFormat logits;
   std::optional<Rescoring> rescoring;

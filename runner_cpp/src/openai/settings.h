@@ -32,7 +32,7 @@ struct RequestSettings {
 
   // The labels that tell one client from another, as JSON. Empty for a request that has none.
   std::string client;
-  std::optional<std::string> model;  // only repeated in the reply
+  std::optional<std::string> model;  // may name an adapter, and is repeated in the reply
   bool stream = false, stream_usage = false;
   IgnoredKeys ignored_keys;
 };

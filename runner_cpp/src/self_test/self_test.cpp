@@ -200,6 +200,8 @@ void self_test(const Model& model, const std::function<std::shared_ptr<Program>(
     program = open();
     engine.emplace(model.manifest, *program);
   });
+  const std::vector<Variant>& variants = model.manifest.variants;
+  engine->switch_to(variants[variants.size() > 1]);  // the first adapter, if there is one
   const size_t rows = expected.hidden.size() / engine->hidden_bytes();
   if (rows == 0 || rows > expected.prompt.size()) {
     throw_damaged(model.path, "section 'self_test_hidden' does not match the heads");

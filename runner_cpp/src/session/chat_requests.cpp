@@ -66,6 +66,7 @@ std::string Session::complete_chat(const Json& json, const ChunkCallback& on_chu
                    "leave it out, or set 'continue_final_message' to true");
   }
   settings.max_tokens = request.max_tokens;
+  const Variant& variant = variant_for(request);
 
   ReplyRules& rules = request.rules;
   if (!rules.tools.empty()) rules.tool_format = model_->chat->tool_format();
@@ -83,7 +84,7 @@ std::string Session::complete_chat(const Json& json, const ChunkCallback& on_chu
   extras.top_logprobs = request.top_logprobs;
   extras.on_start = [&] { return completion.send_news(); };
   extras.on_token = [&](const DrawnToken& token) { return completion.add(token); };
-  claim_cache(std::move(owner));
+  claim_cache(std::move(owner), variant);
   for (int index = 0; index < request.choices; ++index) {
     if (constrained && index > 0) constraint_.start(rules);
     settings.sampling = request.sampling_of(index);

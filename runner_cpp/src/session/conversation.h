@@ -34,6 +34,7 @@ struct Conversation {
   // A chat is kept as text, since a template may write its past differently on every turn.
   bool chat = false;
   std::optional<std::string> system_prompt;
+  std::string adapter;  // empty for the base model
   std::vector<Turn> turns;
   std::tm date{};  // for templates that print it: the day on which the chat began
 

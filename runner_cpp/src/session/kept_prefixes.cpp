@@ -20,9 +20,10 @@ int blocks_for(int tokens) {
 }  // namespace
 
 size_t KeptPrefixes::Kept::bytes_beside_blocks() const {
-  size_t bytes = sizeof *this + ids.size() * sizeof(int32_t) + (client ? client->size() : 0);
-  bytes += blocks.size() * kBlockRecordBytes;
-  for (const Snapshot& own : snapshots.value_or(Snapshots())) bytes += own.state->size();
+  size_t bytes = sizeof *this + ids.size() * sizeof(int32_t);
+  bytes += blocks.size() * kBlockRecordBytes + (client.labels ? client.labels->size() : 0);
+  if (!snapshots) return bytes;
+  for (const Snapshot& own : *snapshots) bytes += own.state->size();
   return bytes;
 }
 
@@ -36,6 +37,7 @@ void KeptPrefixes::Kept::cut_to(int size) {
 
 // Another client's prompt is not even compared with the rest, so the timing shows nothing of it.
 int Prefix::usable(const Client& asking, const std::vector<int32_t>& prompt) const {
+  if (asking.variant != client.variant) return 0;
   const auto end = asking == client ? ids.end() : ids.begin() + std::min<int>(shared, ids.size());
   return std::mismatch(ids.begin(), end, prompt.begin(), prompt.end()).first - ids.begin();
 }

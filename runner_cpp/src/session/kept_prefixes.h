@@ -12,8 +12,16 @@
 
 namespace qnn_llama {
 
-// A request's labels, and unset for the session's turns.
-using Client = std::optional<std::string>;
+// Who asks, and which variant of the model answers.
+struct Client {
+  bool operator==(const Client& other) const {
+    return labels == other.labels && variant == other.variant;
+  }
+  bool operator!=(const Client& other) const { return !(*this == other); }
+
+  std::optional<std::string> labels;  // a request's, and unset for the session's turns
+  const Variant* variant = nullptr;
+};
 
 // A sequence of tokens that has a cache, and who may use it.
 struct Prefix {
@@ -27,7 +35,7 @@ struct Prefix {
   Client client;
   std::vector<int32_t> ids;
   int prompt_size = 0;  // the rest is the reply
-  int shared = 0;       // tokens of the system prompt and tools, which any client may use
+  int shared = 0;       // tokens of the system prompt and tools, which its variant's clients share
   int pinned = 0;       // tokens that came from a save, which are never evicted
 };
 

@@ -27,7 +27,7 @@ size_t after_snapshots(Engine& engine, size_t state_bytes, size_t budget) {
 }
 
 Client client_of(const CacheOwner& owner) {
-  return owner.request ? Client(owner.request->client) : std::nullopt;
+  return {owner.request ? std::optional(owner.request->client) : std::nullopt, owner.variant};
 }
 
 }  // namespace
@@ -48,7 +48,8 @@ void PromptCache::claim(CacheOwner owner, const std::vector<int32_t>& prompt) {
   const KeptPrefixes::Match match = kept_.find(client, prompt, engine_.reachable(usable));
 
   // The turns never go back to an earlier state.
-  const bool goes_on = (!client && !current_.client) || current_.is_continued_by(client, prompt);
+  const bool goes_on =
+      (!client.labels && client == current_.client) || current_.is_continued_by(client, prompt);
   if (!goes_on && current_.prompt_size > 0) {
     try {
       kept_.keep(current_, engine_, match);
@@ -56,6 +57,7 @@ void PromptCache::claim(CacheOwner owner, const std::vector<int32_t>& prompt) {
       release();  // the request needs the memory more
     }
   }
+  engine_.switch_to(*client.variant);
   engine_.truncate(usable);
   assign(std::move(owner), prompt, goes_on ? current_.pinned_in(prompt) : 0);
   KeptPrefixes::load(match, prompt, engine_);
@@ -65,6 +67,7 @@ void PromptCache::restore(CacheOwner owner, const std::vector<int32_t>& ids, con
                           const Snapshots& snapshots) {
   release();
   forget_learnt_();
+  engine_.switch_to(*owner.variant);
   assign(std::move(owner), ids, /*pinned=*/ids.size());
   engine_.restore(ids, packed, snapshots);
 }
@@ -73,7 +76,7 @@ void PromptCache::reset(const std::vector<int32_t>& shared_ids) {
   release();
   forget_learnt_();
   if (request_) engine_.truncate(std::min(current_.shared, engine_.past()));
-  assign({std::nullopt, shared_ids}, engine_.ids(), /*pinned=*/0);
+  assign({std::nullopt, shared_ids, &engine_.variant()}, engine_.ids(), /*pinned=*/0);
   current_.prompt_size = 0;
 }
 
@@ -97,6 +100,7 @@ PromptCache::Backup::Backup(PromptCache& cache)
 }
 
 PromptCache::Backup::~Backup() {
+  cache_.engine_.switch_to(*current_.client.variant);
   cache_.engine_.restore(current_.ids, packed_.data(), snapshots_);
   if (request_) cache_.forget_learnt_();
   cache_.request_ = std::move(request_);

@@ -1,6 +1,7 @@
 // Decides what the engine's cache holds before a prompt is read. `cached_tokens` and the timing
 // tell a client how far its prompt matches, so it must find no text there that another client sent,
-// other than a system prompt and tools. See docs/cache.md.
+// other than a system prompt and tools. It never finds the keys of another adapter. See
+// docs/cache.md.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +20,7 @@ namespace qnn_llama {
 struct CacheOwner {
   std::optional<CachedRequest> request;  // unset for the session's turns
   std::vector<int32_t> shared_ids;       // its system prompt and tools
+  const Variant* variant;
 };
 
 class PromptCache {

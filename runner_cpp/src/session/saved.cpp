@@ -1,5 +1,6 @@
 #include "session/saved.h"
 
+#include <algorithm>
 #include <ctime>
 
 #include "base/bytes.h"
@@ -7,6 +8,7 @@
 #include "base/json.h"
 #include "base/os.h"
 #include "base/xxh64.h"
+#include "openai/envelope.h"
 #include "session/save_file.h"
 
 namespace qnn_llama {
@@ -31,8 +33,9 @@ Json to_json(const CachedRequest& request) {
 }
 
 std::string to_json(const Conversation& conversation, const std::optional<CachedRequest>& request,
-                    const std::vector<int32_t>& cached, const Snapshots& snapshots) {
-  const auto& [chat, system, turns, date, ids] = conversation;
+                    const Engine& engine, const Snapshots& snapshots) {
+  const auto& [chat, system, adapter, turns, date, ids] = conversation;
+  const std::vector<int32_t>& cached = engine.ids();
   std::vector<Json> spoken;
   for (const Turn& turn : turns) {
     spoken.push_back(Json::object({{"user", turn.user}, {"assistant", turn.assistant}}));
@@ -48,6 +51,9 @@ std::string to_json(const Conversation& conversation, const std::optional<Cached
       {"request", request ? to_json(*request) : Json()},
       {"cached_ids", Json::array(cached.begin(), cached.end())},
   });
+  if (!adapter.empty()) json.set("adapter", adapter);
+  if (const std::string& own = engine.variant().adapter; !own.empty())
+    json.set("cached_adapter", own);
   if (!positions.empty()) json.set("snapshots", Json::array(positions.begin(), positions.end()));
   return json.text();
 }
@@ -104,8 +110,14 @@ Saved parse_content(std::string_view file, const Manifest& manifest, int capacit
   if (json_size > file.size() - kJsonAt) throw Error(Code::kBadFile, "its header is invalid");
   const Json json = Json::parse(file.substr(kJsonAt, json_size));
 
+  const auto variant = [&](const char* key) -> const Variant& {
+    return json.find(key) ? manifest.variant(json[key].string(), cat("'", key, "'"))
+                          : manifest.base();
+  };
   Saved saved;
+  saved.variant = &variant("cached_adapter");
   Conversation& conversation = saved.conversation;
+  conversation.adapter = variant("adapter").adapter;
   conversation.chat = json["chat"].boolean();
   if (const Json* system = json.find("system_prompt"))
     conversation.system_prompt = system->string();
@@ -144,7 +156,7 @@ void write_saved(const std::string& path, uint64_t model, const Conversation& co
     file.write(bytes);
   };
   const Snapshots snapshots = engine.snapshots(kKeptSnapshots);
-  const std::string json = to_json(conversation, request, engine.ids(), snapshots);
+  const std::string json = to_json(conversation, request, engine, snapshots);
   write(kSaveMagic);
   write(bytes_of(kVersion));
   write(bytes_of(static_cast<uint32_t>(json.size())));
@@ -176,7 +188,9 @@ Saved parse_saved(std::string_view file, const std::string& name, uint64_t model
   if (xxh64(content) != load<uint64_t>(file.data() + content.size())) {
     throw damaged("its checksum does not match");
   }
-  if (load<uint64_t>(file.data() + kModelAt) != model) {
+  const uint64_t saver = load<uint64_t>(file.data() + kModelAt);
+  const std::vector<std::string>& earlier = manifest.earlier_files;
+  if (saver != model && !std::count(earlier.begin(), earlier.end(), hex_id(saver))) {
     throw Error(Code::kIncompatible, cat(name, " was saved from another model or export"),
                 cat("use the .pte that saved it, or ", kStartAnew));
   }

@@ -15,6 +15,7 @@ namespace qnn_llama {
 struct Saved {
   Conversation conversation;
   std::optional<CachedRequest> request;  // unset if the cache is that of the conversation
+  const Variant* variant;                // that made the cache
   std::vector<int32_t> cached_ids;
   std::string_view cache;  // packed; points into the file
   Snapshots snapshots;

@@ -34,6 +34,10 @@ Session::Session(std::unique_ptr<const Model> model, std::shared_ptr<Program> pr
                   "put that text at the start of the prompt");
     }
   }
+  if (options.adapter) {
+    own_variant_ = &model_->manifest.variant(options.adapter, "the adapter");
+    conversation_.adapter = own_variant_->adapter;
+  }
   if (program_) {
     generator_.emplace(model_->manifest, *model_->tokenizer, *program_, options);
     cache_.emplace(engine(), model_->manifest, context(), options.cache_mb,
@@ -95,7 +99,7 @@ qnn_llama_reply Session::run_turn(qnn_llama_request request, const std::atomic<b
     prompt_ = request.ids
                   ? raw_sequence({request.ids, request.ids + request.id_count}, /*from_text=*/false)
                   : raw_prompt(text.value_or(""));
-    claim_cache(std::nullopt);
+    claim_cache(std::nullopt, variant_of_turns());
     const qnn_llama_reply reply = answer(request, continues_text(), cancelled);
     // The token that stands in for an empty prompt stays only if a reply follows it.
     const bool given = request.ids || !text.value_or("").empty();
@@ -104,7 +108,7 @@ qnn_llama_reply Session::run_turn(qnn_llama_request request, const std::atomic<b
   }
 
   const size_t dropped = write_turn_prompt(text, request.max_tokens);
-  claim_cache(std::nullopt);
+  claim_cache(std::nullopt, variant_of_turns());
   qnn_llama_reply reply = answer(request, /*continuation=*/false, cancelled);
   if (!adds_turn) return reply;
   conversation_.ids.clear();  // the chat goes on without any sequence of ids
@@ -166,16 +170,32 @@ bool Session::continues_text() const {
   return prompt_.size() > 1 || (prompt_[0] != manifest.prefix_id && prompt_[0] != manifest.bos_id);
 }
 
+// Clients send any name to a file that has one model. With adapters, a misspelt one must not get
+// the base model's answer, so it is refused unless the session has been told what else to use.
+const Variant& Session::variant_for(const RequestSettings& request) const {
+  const Manifest& manifest = model_->manifest;
+  if (!request.model || manifest.variants.size() == 1) {
+    return own_variant_ ? *own_variant_ : manifest.base();
+  }
+  if (own_variant_ && !manifest.find_variant(*request.model)) return *own_variant_;
+  return manifest.variant(*request.model, "'model'");
+}
+
+const Variant& Session::variant_of_turns() const {
+  const std::string& adapter = conversation_.adapter;
+  return adapter.empty() ? model_->manifest.base() : *model_->manifest.find_variant(adapter);
+}
+
 // Without a request, the owner is the session's turns.
-CacheOwner Session::owner_of(std::optional<CachedRequest> request) const {
+CacheOwner Session::owner_of(std::optional<CachedRequest> request, const Variant& variant) const {
   std::vector<int32_t> shared = request ? request->shared_ids : shared_ids_of_turns();
-  return {std::move(request), std::move(shared)};
+  return {std::move(request), std::move(shared), &variant};
 }
 
 // Readies the cache for prompt_. A prompt that is too long is refused, and displaces nothing.
-void Session::claim_cache(std::optional<CachedRequest> request) {
+void Session::claim_cache(std::optional<CachedRequest> request, const Variant& variant) {
   if (!cache_ || prompt_.size() > size_t(context())) return;
-  cache_->claim(owner_of(std::move(request)), prompt_);
+  cache_->claim(owner_of(std::move(request), variant), prompt_);
 }
 
 // Both would show in the timing of a later reply, and the guesses also in its number of steps.
@@ -223,10 +243,11 @@ void Session::restore(const std::string& path) {
   }
   conversation_ = std::move(saved.conversation);
   restored_date_ = saved.request ? saved.request->date : conversation_.date;
-  CacheOwner owner = owner_of(std::move(saved.request));
+  CacheOwner owner = owner_of(std::move(saved.request), *saved.variant);
   restored_ids_ = owner.shared_ids;
   cache_->restore(std::move(owner), saved.cached_ids, saved.cache.data(), saved.snapshots);
   if (own_system_prompt_) conversation_.system_prompt = own_system_prompt_;
+  if (own_variant_) conversation_.adapter = own_variant_->adapter;
   cancellation_.withdraw();
 }
 

@@ -62,8 +62,10 @@ class Session {
                             const std::atomic<bool>& cancelled);
   size_t reuse_scores(int top_logprobs);
   void keep_sequence(const qnn_llama_reply& reply);
-  CacheOwner owner_of(std::optional<CachedRequest> request) const;
-  void claim_cache(std::optional<CachedRequest> request);
+  const Variant& variant_for(const RequestSettings& request) const;
+  const Variant& variant_of_turns() const;
+  CacheOwner owner_of(std::optional<CachedRequest> request, const Variant& variant) const;
+  void claim_cache(std::optional<CachedRequest> request, const Variant& variant);
   void forget_learnt();
   void trim_cache();
   Engine& engine();
@@ -87,6 +89,7 @@ class Session {
   Constraint constraint_;
   Conversation conversation_;
   std::optional<std::string> own_system_prompt_;  // outranks that of a restored conversation
+  const Variant* own_variant_ = nullptr;          // and so does this
   // A restored system prompt and tools, and the date with which they were written.
   std::vector<int32_t> restored_ids_;
   std::tm restored_date_{};

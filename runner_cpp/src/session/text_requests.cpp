@@ -11,6 +11,7 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
                                    const std::atomic<bool>& cancelled) {
   qnn_llama_request settings = default_request();
   TextRequest request = TextRequest::read(json, {settings.sampling, model_->manifest.vocab_size});
+  const Variant& variant = variant_for(request);
   const bool scoring = request.echo && request.top_logprobs;
   const auto sequence_of = [&](const TextRequest::Prompt& prompt) {
     return raw_sequence(prompt.ids, /*from_text=*/prompt.text.has_value());
@@ -51,7 +52,7 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
     const size_t unasked = prompt_.size() - prompt.ids.size();
     // A request that neither reads nor writes, such as a server's probe, leaves the cache alone.
     const bool idle = prompt.ids.empty() && request.max_tokens == 0;
-    if (!idle) claim_cache(CachedRequest{request.client, /*shared_ids=*/{}, now()});
+    if (!idle) claim_cache(CachedRequest{request.client, /*shared_ids=*/{}, now()}, variant);
     // The echo follows the reading of the prompt, which scores it.
     bool started = false;
     const auto start = [&] {

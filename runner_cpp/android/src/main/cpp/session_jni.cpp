@@ -75,11 +75,12 @@ qnn_llama_info info(jlong handle) {
                                                                    jclass, __VA_ARGS__)
 
 NATIVE(jlong, open, jbyteArray path, jint descriptor, jlong offset, jlong length, jbyteArray system,
-       jbyteArray mode, jint context, jboolean think, jboolean guess, jboolean checksum,
-       jboolean verbose, jboolean auto_truncation, jint cache_mb) {
-  const Bytes system_prompt(env, system), performance_mode(env, mode);
+       jbyteArray adapter, jbyteArray mode, jint context, jboolean think, jboolean guess,
+       jboolean checksum, jboolean verbose, jboolean auto_truncation, jint cache_mb) {
+  const Bytes system_prompt(env, system), adapter_name(env, adapter), performance_mode(env, mode);
   qnn_llama_options options{};
   options.system_prompt = system_prompt.text;
+  options.adapter = adapter_name.text;
   options.performance_mode = performance_mode.text;
   options.context = context;
   options.no_think = !think;

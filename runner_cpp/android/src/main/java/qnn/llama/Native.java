@@ -40,6 +40,7 @@ final class Native {
       long offset,
       long length,
       byte[] system,
+      byte[] adapter,
       byte[] performanceMode,
       int context,
       boolean think,

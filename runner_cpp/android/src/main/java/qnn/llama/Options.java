@@ -5,6 +5,9 @@ public final class Options {
   /** The system prompt of requests that have none. Null leaves the template's own. */
   public String system;
 
+  /** The file's adapter for requests whose {@code model} names none. Null means the base model. */
+  public String adapter;
+
   /** Of the NPU, such as "balanced". Null means "burst". */
   public String performanceMode;
 

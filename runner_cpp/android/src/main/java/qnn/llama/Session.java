@@ -26,6 +26,7 @@ public final class Session implements AutoCloseable {
             offset,
             length,
             Native.name(options.system),
+            Native.name(options.adapter),
             Native.name(options.performanceMode),
             options.context,
             options.think,

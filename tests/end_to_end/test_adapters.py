@@ -1,0 +1,234 @@
+"""Adapters that are switched at run time, against peft running them unmerged."""
+
+import json
+import shutil
+
+import pytest
+from adapter_support import peft_logits, write_adapter
+from command_support import llm as command
+from eval_support import evaluated
+from runner_support import refusal, rewritten, sqnr, turns
+from tiny import START_OF_TURN, tiny_text
+
+import llm
+from llm.adapt import adapt
+from llm.artifact.container import read_trailer
+from llm.errors import UserError
+from llm.export import export
+from llm.info import info
+from llm.pack import pack
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+SIZES = {"soc": "SA8255", "context": 128, "prefill": 32, "calibration_tokens": 2048}
+ADAPTERS = {
+    "wide": {"r": 8, "lora_alpha": 12},
+    "narrow": {"seed": 1, "size": 0.15, "r": 3, "target_modules": ["q_proj", "v_proj"]},
+}
+TEXT = [7, 45, 300, 12, 12, 89, 401, 77, 5, 260, 333, 18]
+CHAT = [START_OF_TURN, *TEXT]
+GREEDY = {"temperature": 0, "max_tokens": 8, "repetition_penalty": 1.5}
+MESSAGES = [{"role": "system", "content": tiny_text(1)[0]}, {"role": "user", "content": "hello"}]
+
+
+@pytest.fixture(scope="module")
+def base(tiny_model):
+    return tiny_model("qwen3")
+
+
+@pytest.fixture(scope="module")
+def folder(made_once, base):
+    def make(folder):
+        adapters = {n: write_adapter(base, folder / n, **own) for n, own in ADAPTERS.items()}
+        export(base, folder / "x.pte", emulator=True, verify=8, adapters=adapters, **SIZES)
+
+    return made_once("adapters", (), make)
+
+
+@pytest.fixture
+def pte(folder):
+    return folder / "x.pte"
+
+
+def agreement(session, base, adapter, ids):
+    logits = session.logits(ids)
+    return sqnr(peft_logits(base, adapter, ids)[-len(logits) :], logits)
+
+
+def reply(session, **request):
+    done = session.chat(MESSAGES, **GREEDY | request)
+    return done["runner"]["output_ids"], done["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("backend", ["htp", "sim"])
+@pytest.mark.parametrize("name", [None, *ADAPTERS])
+def test_each_adapter_and_the_base_give_pefts_logits(folder, pte, base, name, backend):
+    with llm.Session(pte, adapter=name, backend=backend) as session:
+        for ids in (CHAT, TEXT):  # after the prefix, and after the opening step
+            assert agreement(session, base, name and folder / name, ids) > 30
+            assert agreement(session, base, None if name else folder / "wide", ids) < 15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options", "least"),
+    [
+        ("qwen2", {"scheme": "16a4w", "kv_bits": 16}, 12),  # biases, and a rotated MLP
+        ("granitemoehybrid", {"soc": "SM8450"}, 25),  # a fused MLP, multipliers, and HTP V69
+        ("qwen3_5_text", {"check": True}, 25),  # queries fused with their gates, and a state
+        ("llama", {"scheme": "8a8w"}, 15),
+    ],
+)
+def test_factors_follow_their_layers_through_every_transform(
+    tiny_model, tmp_path, family, options, least
+):
+    base = tiny_model(family)
+    lora = write_adapter(base, tmp_path / "lora", size=0.1, rank_pattern={"o_proj": 2})
+    options = SIZES | {"emulator": True, "check": False, "adapters": {"a": lora}} | options
+    with llm.Session(export(base, tmp_path / "x.pte", **options), adapter="a") as session:
+        for ids in (CHAT, TEXT):
+            assert agreement(session, base, lora, ids) > least > agreement(session, base, None, ids)
+
+
+def test_the_check_and_the_self_test_cover_the_adapters(pte, tmp_path):
+    found = info(pte)
+    assert found["adapters"] == list(ADAPTERS) == list(found["accuracy"]["adapters"])
+    assert all(0 < own["kl"] < 0.01 for own in found["accuracy"]["adapters"].values())
+    assert set(found["adapter_ranks"].values()) == {8} and len(found["adapter_ranks"]) == 14
+    assert sum(found["parts"].values()) == found["file_bytes"]
+    assert {line["verdict"] for line in turns(pte, "--self-test")} == {"ok"}
+    size = read_trailer(pte)["sections"]["adapters/wide/factors"]["size"]
+    broken = rewritten(pte, tmp_path / "x.pte", {"adapters/wide/factors": b"\x80" * size})
+    assert "fail" in {line["verdict"] for line in turns(broken, "--self-test", status=1)}
+
+
+def test_a_build_without_adapters_has_no_input_for_them(tiny_pte):
+    manifest = read_trailer(tiny_pte("qwen3"))
+    assert "lora" not in json.dumps(manifest) and not manifest["program"]["factors"]
+
+
+def test_a_request_chooses_by_its_model_and_never_meets_anothers_cache(pte):
+    names, alone = [info(pte)["model"], *ADAPTERS], {}
+    for name in names:
+        with llm.Session(pte, backend="sim") as session:
+            alone[name], _ = reply(session, model=name)
+    assert len({tuple(ids) for ids in alone.values()}) == 3
+    with llm.Session(pte, backend="sim") as session:
+        for name in names:  # they have the same system prompt, which clients otherwise share
+            assert reply(session, model=name) == (alone[name], 1)
+        for name in names:
+            ids, cached = reply(session, model=name)
+            assert ids == alone[name] and cached > 10
+        assert reply(session)[0] == alone[names[0]]
+        with pytest.raises(UserError, match=r"(?s)'model' is 'wid'.*use wide, narrow, or"):
+            reply(session, model="wid")
+    with llm.Session(pte, backend="sim", adapter="narrow") as session:
+        assert reply(session)[0] == reply(session, model="gpt-4o")[0] == alone["narrow"]
+        assert reply(session, model=names[0])[0] == alone[names[0]]
+        done = session.respond(MESSAGES, model="wide", **GREEDY)
+        assert done["runner"]["output_ids"] == alone["wide"]
+
+
+def test_turns_keep_their_adapter_between_requests_and_in_a_save(pte, tmp_path):
+    def two_turns(between, **options):
+        with llm.Session(pte, backend="sim", adapter="wide") as session:
+            session.generate("hello", **GREEDY)
+            between(session)
+            session.save(tmp_path / "chat")
+        with llm.Session(pte, backend="sim", **options) as session:
+            session.restore(tmp_path / "chat")
+            return session.generate("again", **GREEDY)
+
+    plain = two_turns(lambda _: None)
+    assert plain.cached_tokens > 5
+    assert two_turns(lambda session: session.logits(TEXT)).output_ids == plain.output_ids
+    interrupted = two_turns(lambda session: reply(session, model="narrow"))
+    assert (interrupted.output_ids, interrupted.cached_tokens) == (plain.output_ids, 1)
+    other = two_turns(lambda _: None, adapter="narrow")
+    assert other.cached_tokens == 1 and other.output_ids != plain.output_ids
+
+
+def test_the_runner_names_the_adapters_that_a_file_has(pte, tiny_pte):
+    assert "use wide, narrow, or" in refusal(pte, "--adapter", "other", "--prompt", "a")
+    assert "export the model with --adapter" in refusal(
+        tiny_pte(), "--adapter", "a", "--prompt", "a"
+    )
+
+
+def test_eval_compares_an_adapter_with_its_float_model(folder, pte, capfd):
+    flags = ["--tokens", 30, "--backend", "htp", "--decode-tokens", 2]
+    result = evaluated(capfd, pte, "--adapter", "narrow", *flags)
+    assert result["sqnr_db"] > 30 and not result["verdict"]["faults"]
+    wrong = command("eval", pte, "--adapter", f"narrow={folder / 'wide'}", status=1)
+    assert "is not the adapter that the file holds as narrow" in wrong.stderr
+
+
+def test_a_pack_needs_nothing_else_to_simulate_an_adapter(pte, tmp_path, monkeypatch):
+    with llm.Session(pte, backend="sim") as session:
+        expected = reply(session, model="narrow")
+    pack([pte], tmp_path / "pack")
+    monkeypatch.setenv("LLM_CACHE_DIR", str(tmp_path / "empty"))
+    flags = ["--backend", "sim", "--request", tmp_path / "request.json", "--json"]
+    flags[3].write_text(json.dumps({"model": "narrow", "messages": MESSAGES, **GREEDY}))
+    done = json.loads(command("run", tmp_path / "pack", *flags).stdout)
+    assert done["runner"]["output_ids"] == expected[0]
+
+
+def test_a_further_adapter_is_added_without_compiling(pte, base, folder, tmp_path, monkeypatch):
+    where = {"target_modules": ["k_proj", "o_proj", "down_proj"], "layers_to_transform": [0]}
+    later = write_adapter(base, tmp_path / "later", seed=2, r=5, **where)
+    path = shutil.copy(pte, tmp_path / "x.pte")
+    with llm.Session(path, adapter="narrow") as session:
+        before = session.logits(TEXT)
+        session.generate("hello", **GREEDY)
+        session.save(tmp_path / "chat")
+    for stage in ("qnn.compiling.compiler.compile_binary", "stages.reopen.quantize"):
+        monkeypatch.setattr(f"llm.{stage}", None)
+    adapt(path, {"later": later}, checkpoint=base)
+    assert (
+        info(path)["adapters"] == [*ADAPTERS, "later"] == list(info(path)["accuracy"]["adapters"])
+    )
+    with llm.Session(path, adapter="later") as session:
+        assert agreement(session, base, later, CHAT) > 30 > agreement(session, base, None, CHAT)
+    with llm.Session(path, adapter="narrow") as session:
+        assert (session.logits(TEXT) == before).all()
+        session.restore(tmp_path / "chat")
+
+    command("adapt", path, "--adapter", f"wide={later}", "--checkpoint", base)
+    assert {line["verdict"] for line in turns(path, "--self-test")} == {"ok"}
+    with llm.Session(path, adapter="wide") as session:
+        assert agreement(session, base, later, CHAT) > 30
+        with pytest.raises(UserError, match="saved from another model or export"):
+            session.restore(tmp_path / "chat")
+
+
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [
+        ({"r": 9}, "it has rank 9 on layers.0.*, and the file has room for 8"),
+        ({"size": 1.0}, r"its update of layers\..* is [\d.]+ times what the range holds"),
+        ({"size": 0.11, "r": 8, "lora_alpha": 12}, "its KL from float is .* the base model's is"),
+        ({"target_modules": ["lm_head"]}, "only LoRA factors of the layers' projections"),
+        ({"modules_to_save": ["input_layernorm"]}, "changes model.layers.0.input_layernorm"),
+    ],
+)
+def test_an_adapter_that_does_not_fit_is_refused(pte, base, tmp_path, settings, why):
+    path = shutil.copy(pte, tmp_path / "x.pte")
+    with pytest.raises(UserError, match=why):
+        adapt(path, {"a": write_adapter(base, tmp_path / "a", **settings)}, checkpoint=base)
+    assert path.read_bytes() == pte.read_bytes()
+
+
+def test_bad_adapters_are_refused_before_the_work(folder, base, tiny_model, tiny_pte, tmp_path):
+    def refused(why, model=base, **adapters):
+        with pytest.raises(UserError, match=why):
+            export(model, tmp_path / "x.pte", emulator=True, adapters=adapters, **SIZES)
+
+    refused("cannot be an adapter's name", **{"a/b": folder / "wide"})
+    refused("is the base model's name", **{base.name: folder / "wide"})
+    refused("adapter_config.json", a=base)
+    refused("check that the adapter was trained on", tiny_model("llama"), a=folder / "wide")
+    with pytest.raises(UserError, match="take no adapter"):
+        adapt(tiny_pte(), {"a": folder / "wide"})
+    for flags in (["--adapter", "a"], ["--adapter", "a=x", "--adapter", "a=y"]):
+        assert "is not NAME=PATH" in command("export", base, *flags, status=2).stderr
