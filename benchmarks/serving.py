@@ -20,7 +20,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(pte: Path, *flags: object, env: dict[str, str] | None = None) -> Iterator[Server]:
-    command = [sys.executable, "-m", "llm.serve", str(pte), "--port=0", *map(str, flags)]
+    command = [sys.executable, "-m", "llm.serve", str(pte), *map(str, flags), "--port=0"]
     with (
         tempfile.NamedTemporaryFile("a") as log,
         psutil.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=env) as process,

@@ -25,7 +25,7 @@ def adapt(
     calibration: Sequence[StrPath] = (),
     plugins: Sequence[StrPath] = (),
 ) -> Path:
-    """Does what the command does. Without an `output`, it changes `pte`. Returns the file's path."""
+    """Does what the command does, and returns the file's path. The default `output` is `pte`."""
     path, output = Path(pte), Path(output or pte)
     manifest = read_manifest(path, verify=True)
     files.require_writable(output, "-o", ".pte")

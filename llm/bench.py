@@ -36,6 +36,8 @@ _FIGURES = {
     "top1": ("top-1 agreement", lambda x: f"{x:.1%}"),
     "ppl": ("perplexity", lambda x: f"{x:.2f}"),
     "ppl_float": ("perplexity in float", lambda x: f"{x:.2f}"),
+    "cosine": ("cosine to float", lambda x: f"{x:.5f}"),
+    "score_error": ("scores off by", lambda x: f"{x:.4f}"),
     "agreement_db": ("emulator against simulation", lambda x: f"{x:.1f} dB"),
     "first_token_ms": ("device, first token", lambda x: f"{x:,.0f} ms"),
     "tokens_per_second": ("device, tokens a second", lambda x: f"{x:.1f}"),
@@ -132,6 +134,9 @@ def _measure(args: argparse.Namespace, flags: list[str], scratch: Path) -> dict[
         if status:
             raise UserError("the export failed: see above")
     found: dict[str, Any] = info(path) | result
+    generating = args.htp_tokens or args.guessing or args.requests or args.backend or args.device
+    if generating and found["task"] != "generate":
+        raise UserError(f"{path} writes no text", "give only --text, or use python -m llm.eval")
     text = ["--text", *args.text] if args.text else []
     if text:
         figures = _evaluate(path, *text, "--tokens", args.tokens)

@@ -1,6 +1,7 @@
 """Compares a .pte with its float model: SQNR, KL, top-1 agreement, perplexity and generated text.
 
-With --requests it also compares their tool calls.
+With --requests it also compares their tool calls. Of an embedder it compares the vectors, and of a
+reranker the scores.
 Several files are set side by side on the same text, with error bars.
 Exits with 3 if a threshold is missed.
 """
@@ -9,11 +10,13 @@ import argparse
 import functools
 import json
 import math
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
 
 import llm.base.exporter_only  # noqa: F401
+from llm.artifact.figures import vectors_line
 from llm.artifact.manifest import Manifest, read_manifest
 from llm.artifact.packs import find_build
 from llm.base import cache, cli, console, files, noise
@@ -28,6 +31,8 @@ from llm.session import Session
 T = TypeVar("T", Options, Gate)
 
 _MISSED = 3
+_READOUT_FLAGS = {"models", "backend", "device", "json", "plugins", "text", "tokens", "min_cosine"}
+_READOUT_FLAGS |= {"strict", "checkpoint", "calibration"}
 
 
 def _count(text: str) -> int:
@@ -125,6 +130,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-ppl-ratio", type=_number, metavar="R", help="of the perplexity to float's")
     add("--min-agreement", type=_number, metavar="DB", help="of each graph with the simulation")
     add("--min-same-calls", type=_share, metavar="SHARE", help="of --requests, with float's calls")
+    add("--min-cosine", type=_number, metavar="C", help="of an embedder's vectors to float's")
     add("--strict", action="store_true", help="the verdict must be 'sound'")
 
     add = parser.add_argument_group("if the export's inputs have moved").add_argument
@@ -149,6 +155,7 @@ def _arguments() -> argparse.Namespace:
         parser.error("--decode-tokens and --min-agreement need --backend htp or device")
     if not args.requests and (args.max_tokens or args.min_same_calls is not None):
         parser.error("--max-tokens and --min-same-calls need --requests")
+    args.given = {name for name, value in vars(args).items() if value != parser.get_default(name)}
     if args.generate is None:
         asked = args.prompts or args.report or args.system is not None
         wanted = asked or not (args.text or args.requests or args.backend == "htp")
@@ -181,6 +188,29 @@ def _find_builds(args: argparse.Namespace) -> list[Path]:
     return [find_build(source, args.backend, device, weights=True) for source in args.models]
 
 
+def _evaluate_readout(
+    args: argparse.Namespace, builds: list[tuple[Path, Manifest]], simulate: Callable[..., Session]
+) -> int:
+    """An embedder or a reranker has no logits, and so few of the flags."""
+    if len(builds) > 1 or not args.given <= _READOUT_FLAGS:
+        raise UserError(
+            "an embedder or a reranker is evaluated alone, and on text alone",
+            "name one file, with any of --text, --tokens, --backend, --min-cosine and --json",
+        )
+    with cache.in_use():
+        with noise.importing():
+            from llm.quality.readout import evaluate
+        load_plugins(args.plugins)
+        result = evaluate(*builds[0], _filled(Options, args), simulate)
+    console.show(json.dumps(result) if args.json else vectors_line(result))
+    missed = [f"--strict: {vectors_line(result)}"] if args.strict and not result["passed"] else []
+    if args.min_cosine is not None and not result["cosine"] >= args.min_cosine:
+        missed.append(f"--min-cosine {args.min_cosine:g}: the cosine is {result['cosine']:.6g}")
+    for miss in missed:
+        console.say(f"missed {miss}")
+    return _MISSED if missed else 0
+
+
 def main() -> int:
     args = _arguments()
     builds = [(path, read_manifest(path, verify=True)) for path in _find_builds(args)]
@@ -193,10 +223,14 @@ def main() -> int:
     if args.report:
         files.require_writable(args.report, "--report", ".html", ".htm")
     options = _filled(Options, args)
-    requests = read_requests(builds, options)
     inputs = {"checkpoint": args.checkpoint, "calibration": args.calibration}
     adapter = args.adapter and args.adapter.partition("=")[0]
     simulate = functools.partial(Session, backend="sim", adapter=adapter, **inputs)
+    if args.min_cosine is not None and builds[0][1].recipe.task != "embed":
+        raise UserError("--min-cosine is for an embedder", "leave it out")
+    if not all(manifest.recipe.generates for _, manifest in builds):
+        return _evaluate_readout(args, builds, simulate)
+    requests = read_requests(builds, options)
     with cache.in_use():
         with noise.importing():
             from llm.quality.evaluate import evaluate

@@ -15,6 +15,7 @@ from llm.planning.lookup import find_recipe
 from llm.planning.recipe import EFFORTS, read_recipe, shipped
 from llm.session import Session
 from llm.spec.scheme import SCHEMES
+from llm.spec.settings import TASKS
 
 StrPath = str | os.PathLike[str]
 
@@ -25,6 +26,7 @@ def export(
     *,
     soc: str | None = None,
     emulator: bool = False,
+    task: str | None = None,
     scheme: str | None = None,
     checkpoint: StrPath | None = None,
     adapters: Mapping[str, StrPath] | None = None,
@@ -50,6 +52,7 @@ def export(
     recipe = find_recipe(os.fspath(model)).changed(
         "the export's options",
         source=checkpoint and os.fspath(checkpoint),
+        task=task,
         scheme=scheme,
         context=context,
         prefill=prefill,
@@ -69,12 +72,16 @@ def export(
         path = None if output is None else Path(output)
         job = plan_job(recipe, choose_target(soc, emulator), path, _paths(calibration))
         with noise.importing():
-            from llm.quality.check import measure, require_passed
+            from llm.quality import check as logits
+            from llm.quality import readout
             from llm.stages.order import run_stages
+        measure = logits.measure if job.settings.generates else readout.measure
         manifest = run_stages(job, measure if check else None, strict, Session)
     console.say(describe(step_costs(manifest)))
     if manifest.accuracy:
-        require_passed(manifest.accuracy, job.output)
+        logits.require_passed(manifest.accuracy, job.output)
+    if manifest.readout_accuracy:
+        readout.require_passed(manifest.readout_accuracy, job.output)
     return job.output
 
 
@@ -95,6 +102,11 @@ def _parser() -> argparse.ArgumentParser:
         "--soc", metavar="NAME", help="default: the attached device's, else SM8650 for the emulator"
     )
     add("--emulator", action="store_true", help="make a file that also loads on this computer")
+    add(
+        "--task",
+        choices=TASKS,
+        help="default: what the checkpoint's modules.json says, or generate",
+    )
     add("--scheme", choices=SCHEMES, help="default: 16a8w, and 16a4w from 0.45 B parameters")
     add("--checkpoint", metavar="PATH", help="other weights for the recipe")
     cli.add_adapters(add)

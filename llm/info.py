@@ -7,7 +7,7 @@ from typing import Any
 
 from llm.artifact import fallbacks
 from llm.artifact.costs import describe, step_costs
-from llm.artifact.figures import one_line
+from llm.artifact.figures import one_line, vectors_line
 from llm.artifact.manifest import Manifest, read_manifest
 from llm.artifact.packs import find_build
 from llm.base import cli, console
@@ -17,7 +17,7 @@ from llm.spec.socs import Target, find_soc
 _TARGET = ("soc", "htp", "qnn_version", "emulator", "shared_weights")
 _PARTS = {  # by the name of a section
     **dict.fromkeys(("embedding", "embedding_scales"), "embedding"),
-    **dict.fromkeys(("head_rows", "head_scales", "head_offsets"), "head"),
+    **dict.fromkeys(("head_rows", "head_scales", "head_offsets", "readout"), "head"),
     **dict.fromkeys(("cos", "sin"), "rope"),
     **dict.fromkeys(("prefix_cache", "prefix_logits"), "prefix"),
     "tokenizer": "tokenizer",
@@ -46,13 +46,14 @@ def info(path: str | Path) -> dict[str, Any]:
         **{key: getattr(recipe, key) for key in ("scheme", "kv_bits", "prefill", "shards")},
         "context": list(recipe.context),
         "block_bits": model.block_bits,
+        "task": recipe.task,
         "chat": manifest.text.chat is not None,
         "adapters": [adapter.name for adapter in manifest.program.adapters],
         "adapter_ranks": recipe.adapter_ranks,
         "raw_text": _raw_text(manifest),
         "cpu_ops": on_cpu["ops"],
         "cpu_crossings": on_cpu["crossings"],
-        "accuracy": manifest.accuracy,
+        "accuracy": manifest.accuracy or manifest.readout_accuracy,
         "steps": step_costs(manifest),
     }
 
@@ -83,11 +84,13 @@ def _parts(manifest: Manifest, file_bytes: int) -> dict[str, int]:
 
 
 def _text(found: dict[str, Any]) -> str:
-    accuracy = found["accuracy"]
-    verdict = accuracy and ("passed: " if accuracy["passed"] else "FAILED: ") + one_line(accuracy)
+    accuracy, generates = found["accuracy"], found["task"] == "generate"
+    line = one_line if generates else vectors_line
+    verdict = accuracy and ("passed: " if accuracy["passed"] else "FAILED: ") + line(accuracy)
+    kind = found["task"] if not generates else "chat" if found["chat"] else "base"
     slow = ", ".join(found["slow_tiles"])
     facts = {
-        "model": f"{found['model']}, from {found['source']}; {'chat' if found['chat'] else 'base'}",
+        "model": f"{found['model']}, from {found['source']}; {kind}",
         "file": f"{console.size(found['file_bytes'])}, format {found['format_version']}, written "
         f"by qnn-llm {found['kit_version']}",
         "parts": ", ".join(f"{name} {console.size(n)}" for name, n in found["parts"].items()),
@@ -105,6 +108,8 @@ def _text(found: dict[str, Any]) -> str:
         ),
         "accuracy": verdict or "not checked",
     }
+    if not generates:
+        del facts["raw text"]
     if ranks := found["adapter_ranks"]:
         room = f"up to rank {max(ranks.values())} on {len(ranks)} layers"
         facts["adapters"] = f"{', '.join(found['adapters'])}; {room}"

@@ -94,9 +94,11 @@ def _check_builds(added: dict[Path, Manifest]) -> None:
 
 
 def _check_folder(folder: Path, before: dict[Path, Manifest], added: dict[Path, Manifest]) -> None:
-    (first, model), *others = ((path, own.model) for path, own in (before | added).items())
+    (first, model), *others = (
+        (path, (own.model.fingerprint, own.recipe.task)) for path, own in (before | added).items()
+    )
     for path, other in others:
-        if other.fingerprint != model.fingerprint:
+        if other != model:
             raise UserError(
                 f"{first} and {path} are builds of different models", "give each its own folder"
             )

@@ -1,4 +1,4 @@
-"""Serves a .pte over HTTP, in OpenAI's API. See docs/server.md.
+"""Serves .pte files over HTTP, in OpenAI's API. See docs/server.md.
 
 Other flags go to the runner (see qnn_llama_runner --help), such as --system, --restore and
 --temperature. The simulation also takes --checkpoint, --calibration and --plugin.
@@ -14,14 +14,14 @@ from llm.artifact.manifest import read_manifest
 from llm.artifact.packs import find_build
 from llm.base import cli, console, host
 from llm.runtime.native import RUNNER
-from llm.server.backends import BACKENDS, Backend, local_backend, runner_flags
+from llm.server.backends import BACKENDS, Backend, flags_of, local_backend, runner_flags
 from llm.server.options import KEY_VARIABLE, Options
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = cli.parser("serve", __doc__, "x.pte --backend sim --port 8000")
     add = parser.add_argument
-    add("pte", metavar="X.pte", help=f"{cli.BUILD}; it comes first")
+    add("ptes", nargs="+", metavar="X.pte", help=f"{cli.BUILD}; they come first")
     add(
         "--backend",
         choices=BACKENDS,
@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         type=cli.positive,
         default=32,
         metavar="N",
-        help="take at most this many requests at a time (default: %(default)s)",
+        help="take at most this many requests at a time for each file (default: %(default)s)",
     )
     return parser
 
@@ -94,21 +94,30 @@ def main(bundle: Path | None = None) -> int:
     )
     flags = runner_flags(others, options.heartbeat_ms)
     remote = args.device or args.backend == "device"
-    pte = _build_for_device(args.pte, args.device) if remote else find_build(args.pte, args.backend)
-    if pte.suffix != ".pte":
-        parser.error(f"{pte} is not a .pte: export it with python -m llm.export")
-    manifest = read_manifest(pte)
-    if remote:
-        backend = _device_backend(pte, args.device, flags)
-    elif bundle:
-        backend = local_backend("htp", pte, manifest, flags, bundle / RUNNER)
-    else:
-        backend = local_backend(args.backend, pte, manifest, flags)
-    console.say(f"backend    {backend.name}: {BACKENDS[backend.name]}")
+    paths = [
+        _build_for_device(source, args.device) if remote else find_build(source, args.backend)
+        for source in args.ptes
+    ]
+    if wrong := [path for path in paths if path.suffix != ".pte"]:
+        parser.error(f"{wrong[0]} is not a .pte: export it with python -m llm.export")
+    if len(paths) > 1 and {"--checkpoint", "--calibration"} & {f.partition("=")[0] for f in flags}:
+        parser.error("--checkpoint and --calibration take one file: give the others as packs")
+    manifests, backends = [*map(read_manifest, paths)], []
+    for index, (pte, manifest) in enumerate(zip(paths, manifests, strict=True)):
+        own = flags_of(flags, index, manifests)
+        if remote:
+            backends.append(_device_backend(pte, args.device, own))
+        elif bundle:
+            backends.append(local_backend("htp", pte, manifest, own, bundle / RUNNER))
+        else:
+            backends.append(local_backend(args.backend, pte, manifest, own))
+    for name in dict.fromkeys(backend.name for backend in backends):
+        console.say(f"backend    {name}: {BACKENDS[name]}")
 
-    from llm.server.service import serve  # slow to import
+    from llm.server.models import File  # these two are slow to import
+    from llm.server.service import serve
 
-    serve(backend, manifest, options, key_folder=bundle)
+    serve([*map(File, paths, manifests, backends)], options, key_folder=bundle)
     return 0
 
 

@@ -1,5 +1,6 @@
 """A thin binding of the runner's C API. docs/runner.md describes both."""
 
+import base64
 import contextlib
 import ctypes
 import functools
@@ -8,7 +9,7 @@ import json
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -120,6 +121,27 @@ class Session:
         """As `chat`, in the format of OpenAI's Responses API, whose events are the chunks."""
         return self._answer(request | {"input": input}, on_chunk)
 
+    def embed(self, texts: str | Sequence[str], **request: Any) -> "np.ndarray":
+        """An embedder's float32 vector for a text, or a row for each. See docs/embeddings.md."""
+        import numpy as np  # slow to import
+
+        if isinstance(texts, str):
+            return self.embed([texts], **request)[0]
+        rows: list[bytes] = []
+        for some in _batches(texts):
+            own = {"endpoint": "embeddings", "input": some, "encoding_format": "base64"}
+            rows += (base64.b64decode(x["embedding"]) for x in self.request(request | own)["data"])
+        return np.stack([np.frombuffer(row, np.float32) for row in rows])
+
+    def rerank(self, query: str, documents: Sequence[str], **request: Any) -> list[dict[str, Any]]:
+        """A reranker's `index` and `relevance_score` for each document, the best first."""
+        own = {"endpoint": "rerank", "query": query, "documents": documents}
+        return list(self.request(request | own)["results"])
+
+    def request(self, body: Mapping[str, Any]) -> Any:
+        """Answers any request that the server takes, given as its JSON's dict."""
+        return self._answer(dict(body), None)
+
     def tokenize(self, text: str, *, controls: bool = False) -> list[int]:
         """With `controls`, a control token that is spelt out becomes that token."""
         data, ids, count = text.encode(errors="replace"), POINTER(c_int32)(), c_size_t()
@@ -172,7 +194,7 @@ class Session:
 
         Text is read as the next turn would be, but the conversation stays as it was.
         """
-        import numpy as np  # slow to import, and needed only here
+        import numpy as np  # slow to import
 
         request = self._request(prompt)
         request.max_tokens = 0
@@ -306,6 +328,19 @@ class Session:
             self._generating -= 1
         if callbacks.failure is not None:
             raise callbacks.failure
+
+
+def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    """Each within a request's limits, even if JSON spells every character in six bytes."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        size += len(text)
+        if batch and (len(batch) == 2048 or size > 2**19):
+            yield batch
+            batch, size = [], len(text)
+        batch.append(text)
+    yield batch
 
 
 def _backend(

@@ -12,6 +12,7 @@ from llm.errors import UserError
 from llm.planning.lookup import find_recipe
 from llm.planning.recipe import Recipe
 from llm.planning.settings import resolve_settings
+from llm.planning.task import with_task
 from llm.planning.tuned_recipe import SCHEME, write_tuned
 from llm.quant.tuning.budget import Budget, CostModel, Formats, expected_kl
 from llm.spec.socs import DEFAULT_SOC, Soc, find_soc
@@ -33,6 +34,7 @@ def _tune(
         from llm.stages.choose import layer_costs, say_choice
         from llm.stages.inspection import inspect_and_fetch
     checkpoint = open_checkpoint(recipe.source)
+    recipe = with_task(recipe, checkpoint)
     settings = resolve_settings(replace(recipe, scheme=SCHEME), checkpoint.config, soc, False)
     cost_model = CostModel(checkpoint.config, settings)
     cost_model.require_room(budget)

@@ -63,7 +63,7 @@ set_source_files_properties(${jinja} src/prompt/chat_layouts.cpp
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 
 sources_in(sources file engine generate masks schema schema/compile schema/strings reply openai responses session
-           self_test)
+           readout self_test)
 add_library(qnn_llama_core STATIC ${sources})
 target_link_libraries(qnn_llama_core PUBLIC qnn_llama_text qnn_llama_base)
 # A seed must draw the same tokens on ARM, where compilers fuse a product and a sum by default.

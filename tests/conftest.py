@@ -84,3 +84,25 @@ def tiny_pte(made_once, tiny_model):
 @pytest.fixture(scope="session")
 def tool_pte(made_once):
     return made_once("tools", (), export_tool_model) / "x.pte"
+
+
+@pytest.fixture(scope="session")
+def embedder_pte(made_once):
+    """Its checkpoint is the folder of the same name."""
+    from embedder_support import export_embedder  # slow to import
+
+    return made_once("embedder", (), export_embedder) / "embedder.pte"
+
+
+@pytest.fixture(scope="session")
+def reranker_pte(tiny_pte):
+    return tiny_pte("qwen3", task="rerank", context=384, check=True)
+
+
+@pytest.fixture(scope="session")
+def adapters_pte(made_once, tiny_model):
+    """Its adapters are the folders beside it."""
+    from adapter_support import export_with_adapters  # slow to import
+
+    base = tiny_model("qwen3")
+    return made_once("adapters", (), lambda folder: export_with_adapters(base, folder)) / "x.pte"

@@ -35,6 +35,7 @@ def step_costs(manifest: Manifest) -> list[Row]:
     rows = []
     for step, tokens in uses:
         kind = "decode" if tokens == 1 else "verify" if tokens == settings.verify else "prefill"
+        kind = kind if settings.generates else "prefill"
         parts = [step] if kind == "prefill" else [step, heads[tokens]]
         row: Row = {"kind": kind, "tokens": tokens, "context": step.context}
         row |= add_up([{key: getattr(p, key) for key in Cost.__struct_fields__} for p in parts])

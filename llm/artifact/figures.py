@@ -12,6 +12,16 @@ def one_line(figures: Mapping[str, Any]) -> str:
     )
 
 
+def vectors_line(figures: Mapping[str, Any]) -> str:
+    if "score_error" in figures:
+        found = f"scores off by {figures['score_error']:.4f} (at most {figures['worst']:.4f})"
+    else:
+        found = f"cosine {figures['cosine']:.5f} (at least {figures['worst']:.5f})"
+    if "neighbours" in figures:
+        found += f", {figures['neighbours']:.1%} of the ten nearest"
+    return f"{found}, on {figures['texts']:,} passages"
+
+
 def cells(figures: Mapping[str, Any]) -> list[str]:
     """Tokens, SQNR, KL, top-1, perplexity, and that of the float model."""
     return [

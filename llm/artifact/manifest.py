@@ -147,6 +147,27 @@ class DrafterRecord(Struct):
     zero_point: int
 
 
+class PromptRecord(Struct):
+    text: str
+    skipped: int = 0  # tokens at the start of a sequence that pooling leaves out
+
+
+class ReadoutRecord(Struct):
+    task: str
+    pooling: str
+    tanh: bool
+    normalize: bool
+    max_tokens: int | None
+    start_ids: list[int]
+    end_ids: list[int]
+    prompts: dict[str, PromptRecord]
+    # These are known once the model is calibrated.
+    size: int = 0
+    hidden: int = 0
+    zero_point: int = 0
+    epsilon: float = 0
+
+
 class BinaryRecord(Struct):
     name: str
     bytes: int
@@ -164,6 +185,7 @@ class ProgramRecord(Struct):
     opening: StepRecord | None = None
     drafter: DrafterRecord | None = None
     recurrent: list[RecurrentRecord] = []
+    readout: ReadoutRecord | None = None
     factors: list[FactorRecord] = []
     adapters: list[AdapterRecord] = []
     earlier_files: list[str] = []  # the identities, in hex, that it had before further adapters
@@ -207,6 +229,17 @@ class Accuracy(Figures):
     advice: NotRequired[list[str]]
 
 
+class VectorFigures(TypedDict):
+    """Of an embedder or a reranker against float. `worst` is of the cosine, or of the error."""
+
+    texts: int
+    worst: float
+    cosine: NotRequired[float]
+    neighbours: NotRequired[float]  # the share of each text's ten nearest that float has too
+    score_error: NotRequired[float]
+    passed: NotRequired[bool]
+
+
 class SectionRecord(Struct):
     offset: int
     size: int
@@ -220,6 +253,7 @@ class Manifest(Struct):
     recipe: Settings
     origin: OriginRecord
     accuracy: Accuracy | None
+    readout_accuracy: VectorFigures | None = None
     format_version: int = 1
     sections: dict[str, SectionRecord] = {}  # the container fills it in
 

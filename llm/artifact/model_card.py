@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from llm.artifact.costs import step_costs
-from llm.artifact.figures import cells
+from llm.artifact.figures import cells, vectors_line
 from llm.artifact.manifest import Manifest
 from llm.base import console, hub
 
@@ -22,6 +22,11 @@ python -m llm.serve MODEL
 python -m llm.deploy MODEL --prompt "Hello"   # on an attached phone or board
 ```
 """
+_PIPELINES = {
+    "generate": "text-generation",
+    "embed": "feature-extraction",
+    "rerank": "text-ranking",
+}
 _COLUMNS = (
     *("Chip", "File", "Size", "NPU memory", "Scheme", "Context", "Cycles a step"),
     *("Tokens checked", "SQNR, dB", "KL", "Top-1", "Perplexity"),
@@ -38,9 +43,13 @@ def model_card(earlier: str, builds: Mapping[Path, Manifest], licence: Mapping[s
 
     `licence` has the hub's keys for it.
     """
-    model = next(iter(builds.values())).model
+    model, task = next((own.model, own.recipe.task) for own in builds.values())
     base = model.source if re.fullmatch(hub.ID, model.source) else None
-    ours = "\n".join([_START, "", _USE, *_table(builds), "", _METHOD, "", _END])
+    use = _USE if task == "generate" else re.sub(r"python -m llm.(run|deploy) .*\n", "", _USE)
+    checked = [
+        f"`{p.name}`: {vectors_line(a)}.\n" for p, m in builds.items() if (a := m.readout_accuracy)
+    ]
+    ours = "\n".join([_START, "", use, *_table(builds), "", *checked, _METHOD, "", _END])
     before, start, rest = earlier.partition(_START)
     if start and _END in rest:
         return before + ours + rest.partition(_END)[2]
@@ -50,7 +59,7 @@ def model_card(earlier: str, builds: Mapping[Path, Manifest], licence: Mapping[s
         **licence,
         **({"base_model": base, "base_model_relation": "quantized"} if base else {}),
         "library_name": "qnn-llm",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": _PIPELINES[task],
         "tags": ["qnn", "snapdragon", "npu"],
     }
     header = "".join(f"{key}: {json.dumps(value)}\n" for key, value in keys.items())
@@ -72,7 +81,7 @@ def _row(path: Path, manifest: Manifest) -> list[str]:
     target, accuracy = manifest.target, manifest.accuracy
     decoding = (step["est_cycles"] for step in step_costs(manifest) if step["kind"] == "decode")
     cycles = min(filter(None, decoding), default=0)
-    figures = ["not checked", "-", "-", "-", "-"]
+    figures = ["below" if manifest.readout_accuracy else "not checked", "-", "-", "-", "-"]
     if accuracy:
         *figures, ours, theirs = cells(accuracy)
         figures.append(f"{ours} ({theirs}){'' if accuracy['passed'] else ', FAILED'}")

@@ -11,6 +11,7 @@ import xxhash
 from llm.base.console import busy, warn
 from llm.checkpoint.families import family_of
 from llm.checkpoint.families.family import EMBEDDING_WEIGHT, FINAL_NORM_WEIGHT, HEAD_WEIGHT
+from llm.checkpoint.sentence_modules import SentenceModules
 from llm.errors import UserError
 from llm.spec.config import ModelConfig
 from llm.spec.layers import layer_kinds
@@ -39,6 +40,7 @@ class Checkpoint(ABC):
         self.config = config
         self.family = family_of(config)
         self._weights: dict[str, Weight] | None = None
+        self._headless = False
         self._fingerprint: str | None = None
         self._tokenizer: PreTrainedTokenizerFast | None = None
 
@@ -53,6 +55,14 @@ class Checkpoint(ABC):
     def sampling(self) -> dict[str, float]:
         """The sampling settings that the model's makers recommend."""
         return {}
+
+    def sentence_modules(self) -> SentenceModules | None:
+        """What its files for sentence-transformers say, if it has them."""
+        return None
+
+    def drop_head(self) -> None:
+        """For an embedder, which need not have one. The embedding stands in for it."""
+        self.config, self._headless = replace(self.config, tied=True), True
 
     @abstractmethod
     def _find_weights(self) -> Mapping[str, Weight]:
@@ -74,6 +84,8 @@ class Checkpoint(ABC):
             found = dict(self._find_weights())
             for weight in found.values():
                 weight.require_float()
+            if self._headless and EMBEDDING_WEIGHT in found:
+                found.pop(HEAD_WEIGHT, None)
             if self.config.tied:
                 self._resolve_tie(found)
             self._check(found)

@@ -47,14 +47,16 @@ class Store(ABC):
                 )
         return path
 
-    def config_file(self, name: str) -> ConfigFile:
+    def json(self, name: str) -> object:
         path = self.path(name)
         try:
-            content = jiter.from_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            return jiter.from_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
             cause = f"{path} is not valid JSON, nested at most 200 deep: {error}"
             raise UserError(cause, AGAIN) from None
-        return ConfigFile(content, f"{self.location}/{name}")
+
+    def config_file(self, name: str) -> ConfigFile:
+        return ConfigFile(self.json(name), f"{self.location}/{name}")
 
     def optional_config(self, name: str) -> ConfigFile:
         return self.config_file(name) if name in self.names else ConfigFile({}, name)

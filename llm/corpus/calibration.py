@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from llm.checkpoint import Checkpoint
@@ -15,9 +15,17 @@ _SEQUENCE = 513  # with the prefix; the inputs of the layers hardly change at la
 
 class CalibrationText:
     def __init__(
-        self, files: Sequence[Path], checkpoint: Checkpoint, prefix: int, tokens: int, mix: bool
+        self,
+        files: Sequence[Path],
+        checkpoint: Checkpoint,
+        prefix: int,
+        tokens: int,
+        mix: bool,
+        frame: Callable[[list[list[int]]], list[list[int]]] = list,
     ):
-        """With no `files`, it is the shipped corpus. With `mix`, it is half each."""
+        """With no `files`, it is the shipped corpus. With `mix`, it is half each. `frame` gives
+        the sequences the form that a task's inputs have."""
+        self._frame = frame
         self._own = read_documents(files) if files else []
         self._shipped = read_documents(default_files()) if mix or not files else []
         self._checkpoint, self._prefix, self._tokens = checkpoint, prefix, tokens
@@ -27,7 +35,7 @@ class CalibrationText:
         chosen = self.sample(_SEQUENCE, self._tokens)
         if not self._shipped:
             warn_if_narrow(chosen)
-        return chosen
+        return self._frame(chosen)
 
     def long_sequence(self, context: int) -> list[int]:
         """Short text is repeated to fill the context, because RoPE gives keys other ranges at

@@ -65,6 +65,7 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
     kinds = layer_kinds(config)
     matrices = [(linear.outputs, linear.inputs) for kind in kinds for linear in kind.linears]
     blocks, head = sum(map(math.prod, matrices)), config.vocab * config.hidden
+    head *= settings.generates
     # Layers that read through one norm share their Hessian.
     shared = ({own.reads_through or own.name: own.inputs for own in kind.linears} for kind in kinds)
     inputs = [width for widths in shared for width in widths.values()]

@@ -15,6 +15,7 @@ from llm.planning.adapters import needed_ranks, open_adapters
 from llm.planning.fit import fit
 from llm.planning.plan import Plan, check_disk
 from llm.planning.recipe import Recipe
+from llm.planning.task import with_task
 from llm.spec.settings import Settings, adapter_bytes
 from llm.spec.socs import Target
 
@@ -59,13 +60,15 @@ def plan_job(
             fix = f"name another file with -o, or replace this one with -o {output}"
             raise UserError(f"{output} already holds {other}", fix)
         console.warn(f"{output} holds {other}, which this export will replace")
-    if _starts_with_prefix(checkpoint):
+    recipe = with_task(recipe, checkpoint)
+    if _starts_with_prefix(checkpoint, recipe.task):
         recipe = replace(recipe, raw_text=False)
     adapters = open_adapters(recipe.adapters, checkpoint, recipe.name)
     settings, plan = fit(recipe, checkpoint.config, target, needed_ranks(adapters.values()))
+    task = "" if settings.generates else f", to {settings.task}"
     console.say(
-        f"model      {checkpoint.source}: {settings.scheme}, {settings.kv_bits}-bit cache, context "
-        f"{','.join(map(str, settings.context))}, prefill {settings.prefill}"
+        f"model      {checkpoint.source}{task}: {settings.scheme}, {settings.kv_bits}-bit cache, "
+        f"context {','.join(map(str, settings.context))}, prefill {settings.prefill}"
     )
     if ranks := settings.adapter_ranks:
         console.say(
@@ -81,12 +84,19 @@ def plan_job(
     return Job(recipe.name, checkpoint, settings, files, target, plan, output, other, adapters)
 
 
-def _starts_with_prefix(checkpoint: Checkpoint) -> bool:
-    """Whether the tokenizer puts the prefix before all text, which then needs no opening step."""
+def _starts_with_prefix(checkpoint: Checkpoint, task: str | None) -> bool:
+    """Whether the prefix comes before all text, which then needs no opening step."""
     with noise.importing():
         from llm.text.chat import bos_id, prefix_id
+        from llm.text.readout import Readout
 
         tokenizer = checkpoint.tokenizer()
+    if task in ("embed", "rerank"):
+        readout = Readout.of(checkpoint, task)
+        firsts = {
+            readout.ids(text, prompt)[0] for prompt in readout.record.prompts for text in "aZ"
+        }
+        return firsts == {prefix_id(tokenizer)}
     return (bos := bos_id(tokenizer)) is not None and bos == prefix_id(tokenizer)
 
 

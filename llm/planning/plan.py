@@ -87,6 +87,8 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target) -> Plan:
             f"give --context at most {(SHARING_LIMIT - settings.opening) // kinds} lengths",
         )
     copies, head_copies = (1, 1) if target.shared_weights else (graphs, len(settings.head_tokens))
+    if not settings.generates:
+        sizes[HEAD], shapes[HEAD] = 0, (0, 0)
     opening = sum(n for name, n in sizes.items() if settings.in_opening(name)) / sum(layers)
 
     def to_compile(graphs: float) -> list[int]:

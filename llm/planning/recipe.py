@@ -16,6 +16,7 @@ from llm.base.limits import TOO_DEEP, too_deep
 from llm.errors import UserError
 from llm.spec.methods import Methods
 from llm.spec.scheme import SCHEMES, WEIGHT_FORMATS
+from llm.spec.settings import TASKS
 
 EFFORTS = ("normal", "high")
 _MAX_BYTES = 2**18
@@ -48,6 +49,7 @@ class Recipe:
     cycle_budget: float = 1.1
     raw_text: bool = True
     adapters: Mapping[str, str] = field(default_factory=dict)  # name -> folder or Hugging Face id
+    task: str | None = None
     shipped: bool = False  # ours, so its widths are defaults that adapt to the SoC and the weights
 
     def changed(self, where: str, /, **settings: Any) -> "Recipe":
@@ -119,6 +121,8 @@ def _checked(key: str, value: Any, where: str) -> Any:
 
     if key == "scheme":
         _known([value], SCHEMES, "scheme", where)
+    elif key == "task":
+        _known([value], TASKS, "task", where)
     elif key == "effort":
         _known([value], EFFORTS, "effort", where)
     elif key == "cycle_budget":

@@ -16,6 +16,9 @@ from llm.spec.settings import Settings, chunk_tokens, matrix_shapes, parameters
 from llm.spec.socs import Soc
 
 _LARGE = 450e6  # parameters, from which 4-bit weights are the default: "0.5B" models and up
+_LARGE_READER = (
+    2.5e9  # for the other tasks, whose chunks wait less for the weights than a tree does
+)
 _CONTEXTS_SHARED = (512, 1024, 2048, 4096, 8192)  # docs/benchmarks.md has the cycles of each
 _CONTEXT = 1024
 _PREFILL = 128
@@ -27,7 +30,9 @@ def resolve_settings(
     recipe: Recipe, config: ModelConfig, soc: Soc, shared_weights: bool
 ) -> Settings:
     shapes = matrix_shapes(config)
-    scheme = recipe.scheme or ("16a4w" if parameters(config) >= _LARGE else "16a8w")
+    task = recipe.task or "generate"
+    large = _LARGE if task == "generate" else _LARGE_READER
+    scheme = recipe.scheme or ("16a4w" if parameters(config) >= large else "16a8w")
     for table in (recipe.weights, recipe.inputs):
         for pattern in table.get(scheme, {}):
             if not recipe.shipped and not any(schemes.matches(name, pattern) for name in shapes):
@@ -42,7 +47,7 @@ def resolve_settings(
             f"a prefill chunk of {prefill} tokens does not fit a context of {context[0]}",
             f"use --prefill {context[0] // 2}, or a longer --context",
         )
-    verify = recipe.verify
+    verify = recipe.verify if task == "generate" else 0
     if verify is None:
         sizes = _VERIFY[1:] if config.recurrent_layers else _VERIFY  # these pay for each row
         fitting = (size for size in sizes if size < prefill)
@@ -73,6 +78,7 @@ def resolve_settings(
         open_layers=_open_layers(recipe, scheme, shapes),
         cycle_budget=recipe.cycle_budget,
         opening=recipe.raw_text,
+        task=task,
     )
     if not settings.open_layers:
         return settings
@@ -111,7 +117,8 @@ def _methods(recipe: Recipe, scheme: str) -> Methods:
     defaults["rescore_head"] = scheme == "16a4w" and WEIGHT_FORMATS[named].bits == 4
     defaults["gptq"] = scheme != "16a16w"
     defaults["rotate_mlp"] &= scheme == "16a4w"  # wider weights gain less than it costs
-    methods = Methods(**defaults | dict(recipe.methods))
+    headless = {"rescore_head": False} if recipe.task in ("embed", "rerank") else {}
+    methods = Methods(**defaults | dict(recipe.methods) | headless)
     if methods.rotate_residual and not methods.fold_norms:
         raise UserError(
             "rotate_residual needs fold_norms", "switch both on or off in the recipe's [methods]"

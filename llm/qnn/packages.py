@@ -12,10 +12,9 @@ from elftools.elf.elffile import ELFFile
 from llm.base.elf import read_elf
 from llm.errors import UserError
 from llm.qnn.ir import BUILT_IN, CpuOp, Op
+from llm.runtime.native import NAMED_LIBRARIES, named_libraries
 
 StrPath = str | os.PathLike[str]
-
-NAMED_LIBRARIES = "QNN_LLAMA_OP_PACKAGES"  # the variable that lists those that may be loaded
 
 _MACHINES = {"host": "x86_64", "cpu": "aarch64", "htp": "hexagon"}
 
@@ -49,10 +48,6 @@ def register_op_package(
     PACKAGES[name] = OpPackage(name, interface, paths)
     named = dict.fromkeys(map(str, [*paths.values(), *named_libraries()]))
     os.environ[NAMED_LIBRARIES] = ":".join(named)  # for the runner, in this process or a child
-
-
-def named_libraries() -> list[Path]:
-    return [Path(path) for path in os.environ.get(NAMED_LIBRARIES, "").split(":") if path]
 
 
 def packages_for(ops: Iterable[Op | CpuOp], emulator: bool) -> list[OpPackage]:

@@ -50,7 +50,7 @@ def evaluate(
     opened = []
     for path, manifest in files:
         announce(path)
-        opened.append(_open(path, manifest, options))
+        opened.append(open_build(path, manifest, options))
     inputs = shared_inputs(opened, options)
     windows, prompts = inputs.windows, inputs.prompts
     decode = options.decode_tokens
@@ -68,7 +68,7 @@ def evaluate(
         reference = Reference(first.model)
         with contextlib.ExitStack() as stack:
             builds = [
-                Build(own.simulation, stack.enter_context(_open_htp(own, options, longest)))
+                Build(own.simulation, stack.enter_context(open_htp(own, options, longest)))
                 for own in group.values()
             ]
             scores = score(reference, builds, windows, decode)
@@ -90,7 +90,7 @@ def evaluate(
     return side_by_side([done[i] for i in sorted(done)], _subject(options))
 
 
-def _open(path: Path, manifest: Manifest, options: Options) -> Opened:
+def open_build(path: Path, manifest: Manifest, options: Options) -> Opened:
     """Without the file's weights there is no simulation, but the file itself may still run."""
     model = exported_model(manifest, options.checkpoint, options.calibration)
     if options.adapter:
@@ -161,7 +161,7 @@ def _needs_twin(manifest: Manifest, backend: str) -> bool:
 
 
 @contextlib.contextmanager
-def _open_htp(opened: Opened, options: Options, positions: int) -> Iterator[Htp | None]:
+def open_htp(opened: Opened, options: Options, positions: int) -> Iterator[Htp | None]:
     path, manifest, model, simulation = opened
     if options.backend == "sim":
         yield None

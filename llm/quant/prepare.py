@@ -59,8 +59,11 @@ class Prepared:
 
     def head_rows(self, rows: slice) -> Tensor:
         weight = self.checkpoint.head(rows)
-        if self.methods.fold_norms:
-            weight = weight * self.checkpoint.final_norm()
+        return self.reading_final_norm(weight) if self.methods.fold_norms else weight
+
+    def reading_final_norm(self, weight: Tensor) -> Tensor:
+        """A matrix that reads that norm, for the residual stream normed with no gain."""
+        weight = weight * self.checkpoint.final_norm()
         return self._rotation(weight) if self.methods.rotate_residual else weight
 
     def embedding_gain(self) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from llm.errors import UserError
 
 PROMPTS = ("--prompt", "--prompt-file", "--ids-file", "--request")
-TEXTS = ("--prompt", "--system", "--system_prompt", "--stop")
+TEXTS = ("--prompt", "--system", "--system_prompt", "--stop", "--adapter")
 READ = ("--prompt-file", "--ids-file", "--request", "--restore")
 WRITTEN = ("--save", "--output", "--output_path", "--dump-logits")
 

@@ -14,11 +14,16 @@ from llm.base.host import WINDOWS
 from llm.errors import UserError
 
 RUNNER = "qnn_llama_runner.exe" if WINDOWS else "qnn_llama_runner"
+NAMED_LIBRARIES = "QNN_LLAMA_OP_PACKAGES"  # the variable that lists those that it may load
 _PREFIXES = (PACKAGE / "_native", PACKAGE.parent / "build")
 
 
 class NotBuiltError(UserError):
     pass
+
+
+def named_libraries() -> list[Path]:
+    return [Path(path) for path in os.environ.get(NAMED_LIBRARIES, "").split(":") if path]
 
 
 def _find(relative: str) -> Path:

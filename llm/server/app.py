@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +17,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llm.server.access import check_key, guarded
 from llm.server.errors import ApiError
+from llm.server.models import Served, choose, unknown_model
 from llm.server.options import Options
 from llm.server.page import chat_page
-from llm.server.queue import Job, Queue
+from llm.server.queue import Job
 from llm.server.replies import reply
 
 BODY_BYTES = 4 << 20  # QNN_LLAMA_MAX_REQUEST_SIZE
@@ -28,38 +31,43 @@ _REQUEST_ROUTES = (
     "/v1/completions",
     "/v1/tokenize",
     "/tokenize",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v2/rerank",  # Cohere's
+    "/rerank",
 )
-# Clients know the context by the name that vLLM, OpenRouter or Groq gives it.
-_CONTEXT_KEYS = ("max_model_len", "context_length", "context_window")
 
 
-def make_app(queue: Queue, model: str, backend: str, options: Options) -> ASGIApp:
+def make_app(served: Sequence[Served], options: Options) -> ASGIApp:
     created = int(time.time())
 
-    def card() -> dict[str, Any]:
-        names = {"id": model, "object": "model", "created": created, "owned_by": "qnn-llm"}
-        return names | dict.fromkeys(_CONTEXT_KEYS, queue.context)
+    def cards() -> list[dict[str, Any]]:
+        return [card for own in served for card in own.cards(created)]
 
     async def models(request: Request) -> Response:
         check_key(request, options)
-        return JSONResponse({"object": "list", "data": [card()]})
+        return JSONResponse({"object": "list", "data": cards()})
 
     async def one_model(request: Request) -> Response:
         check_key(request, options)
-        if request.path_params["name"] != model:
-            raise ApiError(404, f"this server has only the model '{model}'", "model_not_found")
-        return JSONResponse(card())
+        for card in cards():
+            if card["id"] == request.path_params["name"]:
+                return JSONResponse(card)
+        raise unknown_model(served)
 
     async def health(_: Request) -> Response:
-        state = {"backend": backend, "requests": len(queue)}
-        if queue.check():
+        waiting = sum(len(own.queue) for own in served)
+        state = {"backend": served[0].file.backend.name, "requests": waiting}
+        if not [own for own in served if not own.queue.check()]:  # which restarts each
             return JSONResponse({"status": "ok", **state})
         error = ApiError(503, "the runner is starting, or does not answer", "runner_unavailable")
         return JSONResponse({"status": "unavailable", **state, **error.body()}, error.status)
 
     routes = [
         *(
-            Route(path, _Endpoint(queue, options, path), methods=["POST"])
+            Route(
+                path, _Endpoint(served, options, re.sub(r"^(/v\d)?/", "", path)), methods=["POST"]
+            )
             for path in _REQUEST_ROUTES
         ),
         Route("/v1/models", models),
@@ -79,15 +87,20 @@ class _Endpoint:
     """A request holds its place in the queue from when it is whole until its reply is sent. So a
     slow upload keeps no one out."""
 
-    queue: Queue
+    served: Sequence[Served]
     options: Options
-    path: str
+    name: str
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         check_key(request, self.options)
-        line = _request_line(await _read(request), self.path.removeprefix("/v1").removeprefix("/"))
-        with self.queue.place(line) as job:
+        body = await _read(request)
+        asked = _keys(body).get("model")
+        own = choose(self.served, self.name, asked)
+        added = {"endpoint": self.name}
+        if model := own.runners_name(asked):
+            added["model"] = model
+        with own.queue.place(_request_line(body, added)) as job:
             # The status waits for the runner's first line, since that may be a refusal.
             leaving = asyncio.create_task(_notice_leaving(request, job))
             try:
@@ -112,17 +125,21 @@ async def _read(request: Request) -> bytes:
     return bytes(body)
 
 
-def _request_line(body: bytes, endpoint: str) -> bytes:
-    """The body on one line, with a last key that tells the runner which kind of request it is."""
+def _keys(body: bytes) -> dict[str, Any]:
     try:
         keys = json.loads(body.decode())
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body is not JSON in UTF-8: {error}") from None
     if not isinstance(keys, dict) or not keys:
         raise ApiError(400, "the body is not a JSON object, or is an empty one")
+    return keys
+
+
+def _request_line(body: bytes, added: dict[str, str]) -> bytes:
+    """The body on one line, with last keys that tell the runner which kind of request it is."""
     # JSON has line breaks only as white space. Writing it anew could change its numbers.
     line = body.replace(b"\r", b" ").replace(b"\n", b" ").strip().removesuffix(b"}")
-    return line + f',"endpoint":"{endpoint}"}}'.encode()
+    return line + b"," + json.dumps(added, separators=(",", ":")).encode().removeprefix(b"{")
 
 
 async def _notice_leaving(request: Request, job: Job) -> None:

@@ -21,7 +21,8 @@ BACKENDS = {
     "sim": "the simulation",
     "device": "a phone or a board",
 }
-_SETTINGS = ("--system", "--system_prompt", "--stop", "--restore")  # of those with text or a file
+# Of the flags with text or a file: those for every file that writes text, and for the first such.
+_WRITERS, _FIRST_WRITER = ("--system", "--system_prompt", "--stop"), ("--adapter", "--restore")
 _REFUSED = ("--model", "--model_path", "--tokenize", "--version", "--heartbeat")
 
 
@@ -36,12 +37,19 @@ class Backend:
 def runner_flags(given: Sequence[str], heartbeat_ms: int) -> list[str]:
     """Those of a runner that answers each line of its input, and stores no client's text."""
     taken, rest = split_flags(given)
-    refused = [flag for flag, _ in taken if flag not in _SETTINGS]
+    refused = [flag for flag, _ in taken if flag not in _WRITERS + _FIRST_WRITER]
     refused += [word for word in rest if word.partition("=")[0] in _REFUSED]
     if refused:
         raise UserError(f"a server takes no {refused[0]}", "leave it out")
     own = ["--request=-", "--json", f"--heartbeat={heartbeat_ms}"]
     return [*own, *(f"{flag}={value}" for flag, value in taken), *rest]
+
+
+def flags_of(flags: Sequence[str], index: int, manifests: Sequence[Manifest]) -> list[str]:
+    """Those of `runner_flags` for one of several files. With no file that takes them, they stay."""
+    writers = [i for i, manifest in enumerate(manifests) if manifest.recipe.generates] or [0]
+    unused = () if index == writers[0] else _FIRST_WRITER + _WRITERS * (index not in writers)
+    return [flag for flag in flags if flag.partition("=")[0] not in unused]
 
 
 def local_backend(

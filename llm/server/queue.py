@@ -41,10 +41,6 @@ class Queue:
     def __len__(self) -> int:
         return len(self._admitted)
 
-    @property
-    def context(self) -> int:
-        return self._runner.context
-
     @contextlib.contextmanager
     def place(self, request: bytes) -> Iterator[Job]:
         """Queues a request. If it is unfinished when the block ends, it is dropped or cancelled."""

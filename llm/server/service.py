@@ -1,31 +1,27 @@
-"""The server's life: listen, load the model, answer, and end the runner."""
+"""The server's life: listen, load the models, answer, and end the runners."""
 
 import asyncio
 import dataclasses
 import ipaddress
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 import uvicorn
 
-from llm.artifact.manifest import Manifest
 from llm.base import console
 from llm.errors import UserError
 from llm.server.access import is_open, warn_if_open
 from llm.server.app import make_app
-from llm.server.backends import Backend
 from llm.server.connections import Connections
 from llm.server.keys import own_key
+from llm.server.models import File, served_files
 from llm.server.options import Options
-from llm.server.queue import Queue
-from llm.server.runner import Runner
 
 _GRACE_S = 5  # for clients to take their last lines
 
 
-def serve(
-    backend: Backend, manifest: Manifest, options: Options, key_folder: Path | None = None
-) -> None:
+def serve(files: Sequence[File], options: Options, key_folder: Path | None = None) -> None:
     """Until Ctrl-C or SIGTERM. The port is taken first, since loading can take minutes.
 
     With a `key_folder`, a server that others can reach is never without a key.
@@ -37,7 +33,7 @@ def serve(
         if key_folder and is_open(address, options.key):
             options = dataclasses.replace(options, key=own_key(key_folder))
         warn_if_open(address, options.key)
-        asyncio.run(Server(backend, manifest, options).load_and_serve(listener))
+        asyncio.run(Server(files, options).load_and_serve(listener))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -54,12 +50,11 @@ def _listen(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """uvicorn raises its signal again once it has served, so all must end within `shutdown`."""
 
-    def __init__(self, backend: Backend, manifest: Manifest, options: Options) -> None:
-        self._runner = Runner(backend, options.heartbeat_ms)
-        self._queue = Queue(self._runner, options.queue)
+    def __init__(self, files: Sequence[File], options: Options) -> None:
+        self._served = served_files(files, options)
         self._connections = Connections(options.buffer_bytes, options.idle_connections)
         config = uvicorn.Config(
-            make_app(self._queue, manifest.model.name, backend.name, options),
+            make_app(self._served, options),
             http=self._connections.protocol(),
             ws="none",
             lifespan="off",
@@ -70,11 +65,15 @@ class Server(uvicorn.Server):
 
     async def load_and_serve(self, listener: socket.socket) -> None:
         try:
-            await self._runner.start()
-            self._working = asyncio.create_task(self._queue.work())
+            for own in self._served:  # in turn, since loading takes more memory than running
+                await own.runner.start()
+            self._working = [asyncio.create_task(own.queue.work()) for own in self._served]
             await self.serve([listener])
         finally:
-            await self._runner.stop()
+            await self._stop_runners()
+
+    async def _stop_runners(self) -> None:
+        await asyncio.gather(*(own.runner.stop() for own in self._served))
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -91,6 +90,7 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._working.cancel()  # or uvicorn would wait for every reply in the queue
+        for task in self._working:  # or uvicorn would wait for every reply in the queues
+            task.cancel()
         await super().shutdown(sockets)
-        await self._runner.stop()
+        await self._stop_runners()

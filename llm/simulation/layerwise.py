@@ -44,6 +44,11 @@ class Simulation:
     def with_weights(self, quantized: Quantized) -> "Simulation":
         return replace(self, quantized=quantized)
 
+    def unrounded(self) -> "Simulation":
+        """The same weights, with no activation of the ordinary steps' blocks rounded."""
+        blocks: list[Encodings] = [{} for _ in self.encodings.blocks]
+        return replace(self, encodings=replace(self.encodings, blocks=blocks))
+
     def cache_encodings(self, layer: int) -> list[Encoding]:
         kind = layer_kinds(self.quantized.model.config)[layer]
         return [self.encodings.blocks[layer][state.input] for state in kind.state]

@@ -19,6 +19,7 @@ from llm.quant.transforms.channels import Channels
 from llm.spec.config import ModelConfig
 from llm.spec.settings import Settings
 from llm.text.chat import bos_id, prefix_id
+from llm.text.readout import Readout
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,17 @@ class Model:
     @functools.cached_property
     def calibration(self) -> CalibrationText:
         tokens, mix = self.settings.calibration_tokens, self.settings.mix_calibration
-        return CalibrationText(self.calibration_files, self.checkpoint, self.prefix_id, tokens, mix)
+        given = self.calibration_files, self.checkpoint, self.prefix_id, tokens, mix
+        return CalibrationText(*given, list if self.settings.generates else self._as_inputs)
+
+    def _as_inputs(self, sequences: list[list[int]]) -> list[list[int]]:
+        """The token that ends each input may be unlike any other, and is what an embedder reads."""
+        examples = self.readout.examples(self.readout.passages(sequences))
+        return [ids[ids[0] == self.prefix_id :] for ids in examples]
+
+    @functools.cached_property
+    def readout(self) -> Readout:
+        return Readout.of(self.checkpoint, self.settings.task)
 
     @functools.cached_property
     def prepared(self) -> Prepared:

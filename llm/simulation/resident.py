@@ -80,8 +80,10 @@ class Resident:
         self._query_visit = simulator(encodings.head)
         # The head comes first, since it passes through memory as one large float32 matrix.
         rounding_of = functools.partial(rounding, encodings.head, None, False, False)
-        with console.busy("head"):
-            self.head = Part(model.graphs.head, load(quantized.entries.head), [HEAD], rounding_of)
+        if model.settings.generates:
+            with console.busy("head"):
+                stored = load(quantized.entries.head)
+                self.head = Part(model.graphs.head, stored, [HEAD], rounding_of)
         self.blocks: list[Part] = []
         self.opening: list[Part] = []
         self.opening_output: Encoding | None = None

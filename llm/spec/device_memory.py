@@ -74,7 +74,7 @@ def estimate(config: ModelConfig, settings: Settings, target: Target) -> DeviceM
     io = sum(step_io(*step) for step in steps) + sum(map(head_io, heads))
     code = sum(step_code(*step) for step in steps)
     code += len(heads) * (_HEAD_CODE + _HEAD_CODE_PER_LOGIT * config.vocab)
-    copies, head_copies = (1, 1) if shared else (len(steps), len(heads))
+    copies, head_copies = (1, min(len(heads), 1)) if shared else (len(steps), len(heads))
     weights = sum(stored.values()) * copies + head_weights * head_copies
     if settings.opening:
         io += attending * 2 * _paged(slot) + state_io(1) + factors + shards * 4 * _PAGE
@@ -89,7 +89,7 @@ def estimate(config: ModelConfig, settings: Settings, target: Target) -> DeviceM
     longest, tokens = max(settings.context), settings.prefill
     session = 2 * attending * slot * (longest + tokens) + state_io(tokens) + factors
     session += 2 * tokens * (longest + (shards + 1) * config.hidden)
-    session += 2 * settings.head_tokens[-1] * (config.vocab + vectors * config.hidden)
+    session += 2 * max(heads, default=0) * (config.vocab + vectors * config.hidden)
     spared = io if target.memory_handles else 0
     return DeviceMemory(weights + code + io - spared + spill_fill, session, spared)
 

@@ -10,7 +10,9 @@ from llm.spec.scheme import EMBEDDING, HEAD, WEIGHT_FORMATS, WeightFormat
 
 T = TypeVar("T")
 
+TASKS = ("generate", "embed", "rerank")
 _VERY_LONG, _SHORT_CHUNK = 8192, 64
+_FIRST_TOKENS = 16  # cost the opening step little more than one does
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,17 @@ class Settings:
     verify_decodes: bool = False  # there is no step of one token, and no head for prefill
     opening: bool = False  # there is a step for a first token other than the prefix
     adapter_ranks: dict[str, int] = field(default_factory=dict)  # by layer, of those that have any
+    task: str = "generate"
+
+    @property
+    def generates(self) -> bool:
+        """Other builds only read texts: they have no head, and no step smaller than a chunk."""
+        return self.task == "generate"
+
+    @property
+    def opening_tokens(self) -> int:
+        """The texts that the opening step starts at once."""
+        return 1 if self.generates or self.block != "standard" else _FIRST_TOKENS
 
     def format(self, layer: str) -> WeightFormat:
         return WEIGHT_FORMATS[self.weights[layer]]
@@ -80,6 +93,8 @@ class Settings:
     def step_tokens(self, context: int) -> list[int]:
         """The sizes of that context's steps. The last is its chunk of a prompt."""
         chunk = chunk_tokens(self.prefill, self.verify, context)
+        if not self.generates:
+            return [chunk]
         return [self.verify, chunk] if self.verify_decodes else sorted({1, self.verify or 1, chunk})
 
     @property
@@ -89,6 +104,8 @@ class Settings:
 
     @property
     def head_tokens(self) -> list[int]:
+        if not self.generates:
+            return []
         return [1, self.verify] if self.verify_decodes else self.step_tokens(self.context[0])
 
 

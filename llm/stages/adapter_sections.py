@@ -46,7 +46,8 @@ def variant_sections(simulation: Simulation, adapter: str | None) -> dict[str, b
         if adapter:
             found = factors(model.graphs.block(layer), quantized.factors(layer))
             parts.setdefault("factors", []).extend(own[n].to_bytes(x) for n, x in found.items())
-    parts["prefix_logits"] = [encodings.head[HEAD].to_bytes(quantized.prefix_logits())]
+    if model.settings.generates:
+        parts["prefix_logits"] = [encodings.head[HEAD].to_bytes(quantized.prefix_logits())]
     return {_section(adapter, name): b"".join(data) for name, data in parts.items()}
 
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from executorch.exir import schema
 
@@ -19,6 +19,7 @@ from llm.artifact.manifest import (
     SegmentRecord,
     StepRecord,
     TextRecord,
+    VectorFigures,
 )
 from llm.base import console, noise
 from llm.base.plugins import blamed
@@ -32,7 +33,7 @@ from llm.qnn.compiling.options import SLOW_TILE
 from llm.qnn.delegate import run_options
 from llm.qnn.ir import Segment
 from llm.qnn.program import Program
-from llm.quant.encoding import SIGNED_UNIT
+from llm.quant.encoding import SIGNED_UNIT, UNIT
 from llm.quant.tuning.budget import CostModel
 from llm.simulation.layerwise import Simulation
 from llm.simulation.model import Model
@@ -45,6 +46,7 @@ from llm.stages.calibrate import to_json
 from llm.stages.compile import Binary
 from llm.stages.lower import Lowered, LoweredStep
 from llm.stages.readback import check_binaries
+from llm.stages.readout import readout_parts
 from llm.stages.self_test import expected_logits
 from llm.text.chat import chat_format, chat_traits
 from llm.text.controls import own_special_ids, with_turn_ends
@@ -56,7 +58,7 @@ OnCpu = dict[str, SegmentRecord]  # by the name of a segment
 def text_parts(model: Model) -> tuple[TextRecord, bytes]:
     """The manifest's `text`, and the tokenizer's section."""
     checkpoint, tokenizer = model.checkpoint, model.checkpoint.tokenizer()
-    traits = chat_traits(tokenizer)
+    traits = chat_traits(tokenizer) if model.settings.generates else None
     stop_ids = with_turn_ends(checkpoint.stop_ids(), traits)
     if own := own_special_ids(tokenizer, traits, [model.prefix_id, *stop_ids]):
         some = " ".join([*own.values()][:8]) + " …" * (len(own) > 8)
@@ -74,7 +76,7 @@ def assemble(
     lowered: Lowered,
     binaries: Sequence[Binary],
     text: tuple[TextRecord, bytes],
-    accuracy: Accuracy | None = None,
+    accuracy: Accuracy | VectorFigures | None = None,
     guesses: bytes = b"",
     drafter: Packed | None = None,
 ) -> Manifest:
@@ -85,7 +87,11 @@ def assemble(
     if not target.emulator and job.plan.device.fits and not memory.fits:
         accept_or_refuse(memory, model.settings, target)
 
-    self_test = expected_logits(simulation)  # before the binaries are in memory
+    # These are simulated before the binaries are in memory.
+    generates = model.settings.generates
+    readout, self_test = (
+        (None, expected_logits(simulation)) if generates else readout_parts(simulation)
+    )
     base, on_cpu, sections = _cpu_part(lowered.steps)
     program = Program(base)
     bits = model.settings.format(EMBEDDING).bits
@@ -113,9 +119,11 @@ def assemble(
         origin=records.OriginRecord(
             __version__, files, weights_key, [entry.digest for entry in weights]
         ),
-        accuracy=accuracy,
+        accuracy=cast(Accuracy, accuracy) if generates else None,
+        readout_accuracy=None if generates else cast(VectorFigures, accuracy),
         format_version=FORMAT_VERSION,
     )
+    manifest.program.readout = readout
     check_binaries(binaries, manifest)
     tables = {"tokenizer": text[1], **_tables(simulation), **exact_rows, **sections, **self_test}
     for adapter in (None, *simulation.quantized.adapters):
@@ -177,7 +185,7 @@ def _program_record(
     rescoring: records.RescoringRecord | None,
     drafter: Packed | None,
 ) -> records.ProgramRecord:
-    config, logits = simulation.quantized.model.config, simulation.encodings.head[HEAD]
+    config, logits = simulation.quantized.model.config, simulation.encodings.head.get(HEAD, UNIT)
     costs = {method: cost for binary in binaries for method, cost in binary.costs.items()}
     cache = [
         records.CacheRecord(

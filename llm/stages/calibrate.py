@@ -40,6 +40,7 @@ _TOKENS = 8192  # more tokens hardly change the peaks
 def calibrate(quantized: Quantized) -> Simulation:
     model, settings = quantized.model, quantized.model.settings
     share = min(1, _TOKENS / sum(map(len, model.calibration.sequences)))
+    share = share if settings.generates else 1  # other tasks read the ends
     sequences = [
         model.calibration.long_sequence(_LONG),
         *(ids[: math.ceil(len(ids) * share)] for ids in model.calibration.sequences),
@@ -56,7 +57,7 @@ def calibrate(quantized: Quantized) -> Simulation:
     work = Parts[Work](
         functools.partial(_embedding, quantized, ids),
         [functools.partial(_block, quantized, i, lengths) for i in range(model.config.layers)],
-        functools.partial(_head, quantized),
+        functools.partial(_head, quantized) if settings.generates else _without_head,
     )
     entries = sweep(CacheDir.of("ranges", model.name, inputs), "calibrate", work)
     return Simulation(quantized, from_json(json.loads(e.path.read_text()) for e in entries))
@@ -137,6 +138,11 @@ def _head(quantized: Quantized, state: Tensors, path: Path) -> Tensors:
     for variant in quantized.variants:
         observer(logits, variant.prefix_logits())
     path.write_text(json.dumps(to_json(encodings | observer.encodings())))
+    return {}
+
+
+def _without_head(state: Tensors, path: Path) -> Tensors:
+    path.write_text(json.dumps(to_json({"x": _given(state)})))
     return {}
 
 

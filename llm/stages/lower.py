@@ -77,7 +77,7 @@ def lower_model(simulation: Simulation, job: Job, strict: bool = False) -> Lower
         count = max(map(len, graphs))
         each = SHARING_LIMIT // len(steps) if job.target.shared_weights else count
         groups += [[g for own in graphs for g in own[i : i + each]] for i in range(0, count, each)]
-    groups.append(heads)
+    groups += [heads] if heads else []
     ops = (op for group in groups for segment in group for op in segment.ops)
     return Lowered(steps, heads, groups, packages_for(ops, job.target.emulator))
 
@@ -142,11 +142,12 @@ def lower_opening(simulation: Simulation, shards: Sequence[range], soc: Soc) -> 
     """The standard block reads no mask and no cache here. One that does finds constants: a cache
     of one slot, which the mask hides. A recurrent layer reads its empty state from the runner."""
     model = simulation.quantized.model
+    x = torch.zeros(model.settings.opening_tokens, model.config.hidden)
 
     def block(i: int) -> _Block:
         graph, own = model.graphs.block(i, "alone"), simulation.opening[i]
         kind, mask = graph.kind, mask_encoding([(graph, own.encodings)])
-        inputs = block_inputs(kind, torch.zeros(1, model.config.hidden), empty_cache(kind, 1))
+        inputs = block_inputs(kind, x, empty_cache(kind, 1))
         values, constants = _buffers(kind, i, inputs, own.encodings, mask), []
         if "mask" in inputs:
             inputs["mask"][..., 0] = -torch.inf
@@ -158,7 +159,8 @@ def lower_opening(simulation: Simulation, shards: Sequence[range], soc: Soc) -> 
         layer = replace(_layer(simulation, i, soc), encodings=own.encodings, biases=own.biases)
         return _Block(graph, layer, inputs, values)
 
-    return LoweredStep(1, max(model.settings.context), 0, *_lower_shards(shards, block, "opening"))
+    parts = _lower_shards(shards, block, "opening")
+    return LoweredStep(len(x), max(model.settings.context), 0, *parts)
 
 
 class _Block(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from llm.artifact.manifest import Accuracy, Manifest
+from llm.artifact.manifest import Accuracy, Manifest, VectorFigures
 from llm.base.console import busy, say, size
 from llm.guessing.drafter import Packed
 from llm.guessing.table import tabulate
@@ -27,7 +27,7 @@ from llm.stages.opening import fit_opening
 from llm.stages.quantize import quantize
 from llm.stages.replies import write_replies
 
-Check = Callable[[Simulation, Soc], Accuracy]
+Check = Callable[[Simulation, Soc], Accuracy | VectorFigures]
 
 
 def run_stages(

@@ -39,6 +39,7 @@ def quantize(model: Model, check: Check | None = None) -> Quantized:
         "code": [_CODE, model.code_key],
         "methods": asdict(settings.methods),
         "widths": [settings.weights, settings.inputs],
+        "head": settings.generates,
         "text": [model.prefix_id, sequences],
     }
     lengths = [len(sequence) for sequence in sequences]
@@ -46,7 +47,7 @@ def quantize(model: Model, check: Check | None = None) -> Quantized:
     work = Parts[Work](
         functools.partial(_embedding, model, ids),
         [functools.partial(_block, model, i, lengths) for i in range(model.config.layers)],
-        functools.partial(round_head, model),
+        functools.partial(round_head if settings.generates else _without_head, model),
     )
     return Quantized(
         model, sweep(CacheDir.of("weights", model.name, inputs), "quantize", work, check)
@@ -60,6 +61,12 @@ def _embedding(model: Model, ids: Tensor, _: Tensors, path: Path) -> Tensors:
     save(by_rows(model, round_rows), path)
     x = model.prepared.embed(ids)
     return {"prefix": x[:1].clone(), "x": x[1:]}
+
+
+def _without_head(model: Model, state: Tensors, path: Path) -> Tensors:
+    hidden = torch.rms_norm(state["prefix"], [model.config.hidden], eps=model.config.norm_eps)
+    save({"prefix.hidden": hidden}, path)
+    return {}
 
 
 def _block(model: Model, layer: int, lengths: list[int], state: Tensors, path: Path) -> Tensors:

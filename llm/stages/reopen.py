@@ -149,6 +149,8 @@ def _checkpoint(manifest: Manifest, given: str | None) -> Checkpoint:
     if not given and source.startswith(("/", "./")) and not Path(source).exists():
         raise UserError(f"the file was exported from {source}, which is gone", fix)
     checkpoint = open_checkpoint(given or source)
+    if manifest.recipe.task == "embed":
+        checkpoint.drop_head()
     checkpoint.fetch()
     if checkpoint.fingerprint() != manifest.model.fingerprint:
         raise UserError(

@@ -194,7 +194,8 @@ static inline qnn_llama_status qnn_llama_generate(qnn_llama_session* session,
 
 #define QNN_LLAMA_MAX_REQUEST_SIZE (4 << 20)
 
-/* Answers a chat, text or Responses request: JSON in OpenAI's formats. See docs/chat.md.
+/* Answers a chat, text or Responses request: JSON in OpenAI's formats. See docs/chat.md, and
+ * docs/embeddings.md for the requests of an embedder or a reranker.
  * It neither reads nor changes the turns of qnn_llama_generate, and is cancelled as they are.
  *
  * `on_chunk` gets the JSON of each chat.completion.chunk, and `reply` that of the chat.completion,

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from adapter_support import peft_logits, write_adapter
+from adapter_support import ADAPTERS, SIZES, peft_logits, write_adapter
 from command_support import llm as command
 from eval_support import evaluated
 from runner_support import refusal, rewritten, sqnr, turns
@@ -20,11 +20,6 @@ from llm.pack import pack
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-SIZES = {"soc": "SA8255", "context": 128, "prefill": 32, "calibration_tokens": 2048}
-ADAPTERS = {
-    "wide": {"r": 8, "lora_alpha": 12},
-    "narrow": {"seed": 1, "size": 0.15, "r": 3, "target_modules": ["q_proj", "v_proj"]},
-}
 TEXT = [7, 45, 300, 12, 12, 89, 401, 77, 5, 260, 333, 18]
 CHAT = [START_OF_TURN, *TEXT]
 GREEDY = {"temperature": 0, "max_tokens": 8, "repetition_penalty": 1.5}
@@ -36,18 +31,14 @@ def base(tiny_model):
     return tiny_model("qwen3")
 
 
-@pytest.fixture(scope="module")
-def folder(made_once, base):
-    def make(folder):
-        adapters = {n: write_adapter(base, folder / n, **own) for n, own in ADAPTERS.items()}
-        export(base, folder / "x.pte", emulator=True, verify=8, adapters=adapters, **SIZES)
-
-    return made_once("adapters", (), make)
+@pytest.fixture
+def pte(adapters_pte):
+    return adapters_pte
 
 
 @pytest.fixture
-def pte(folder):
-    return folder / "x.pte"
+def folder(pte):
+    return pte.parent
 
 
 def agreement(session, base, adapter, ids):

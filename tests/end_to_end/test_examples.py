@@ -1,5 +1,5 @@
-"""Every example runs on a tiny model. test_runner_build.py has the C one, and test_tools.py the
-assistant."""
+"""Every example runs on a tiny model. test_runner_build.py has the C one, test_tools.py the
+assistant, and test_embeddings.py the one that reads documents."""
 
 import json
 import runpy
@@ -38,7 +38,7 @@ def run_example(tmp_path, monkeypatch, capsys):
 
 def test_no_example_is_left_out():
     names = {path.stem for path in EXAMPLES.iterdir()} - {"__pycache__"}
-    assert names == {"assistant", "c_api", "custom_op", "fine_tuned", "quick_start"}
+    assert names == {"assistant", "c_api", "custom_op", "documents", "fine_tuned", "quick_start"}
 
 
 def test_quick_start(run_example, tiny_model):

@@ -16,6 +16,7 @@ from paths import GOLDEN
 from llm.artifact.manifest import read_manifest
 from llm.server import runner
 from llm.server.backends import Backend, local_backend, runner_flags
+from llm.server.models import File
 from llm.server.options import Options
 from llm.server.service import Server
 
@@ -70,7 +71,7 @@ class Running:
 def running(backend=None, heartbeat_ms=60_000, **limits):
     wordy = Backend("htp", lambda: contextlib.nullcontext([sys.executable, "-c", WORDY]))
     options = Options("127.0.0.1", 0, None, [], 2, heartbeat_ms=heartbeat_ms, **limits)
-    server = Server(backend or wordy, read_manifest(PTE), options)
+    server = Server([File(PTE, read_manifest(PTE), backend or wordy)], options)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=asyncio.run, args=[server.load_and_serve(listener)])
         thread.start()

@@ -7,7 +7,9 @@ from llm.checkpoint.config_file import ConfigFile
 from llm.checkpoint.formats.generation import GENERATION, eos_ids, read_sampling
 from llm.checkpoint.formats.hf_config import parse_config
 from llm.checkpoint.formats.leftovers import model_tensors
+from llm.checkpoint.formats.modules import read_modules
 from llm.checkpoint.formats.tensors import FileTensor
+from llm.checkpoint.sentence_modules import SentenceModules
 from llm.checkpoint.store import AGAIN, TOOL_TEMPLATE, LocalStore, Store
 from llm.checkpoint.tokenizer.loading import TOKENIZER_FILES, load_tokenizer
 from llm.errors import UserError
@@ -45,6 +47,9 @@ class HuggingFaceCheckpoint(Checkpoint):
 
     def sampling(self) -> dict[str, float]:
         return read_sampling(self._generation())
+
+    def sentence_modules(self) -> SentenceModules | None:
+        return read_modules(self._store)
 
     def _generation(self) -> ConfigFile:
         """Older folders keep these settings in config.json."""

@@ -11,7 +11,9 @@ from llm.checkpoint.config_file import ConfigFile
 from llm.checkpoint.families.family import EMBEDDING_WEIGHT, HEAD_WEIGHT
 from llm.checkpoint.formats.generation import GENERATION, eos_ids, read_sampling
 from llm.checkpoint.formats.leftovers import model_tensors
+from llm.checkpoint.formats.modules import read_modules
 from llm.checkpoint.formats.tensors import FileTensor
+from llm.checkpoint.sentence_modules import SentenceModules
 from llm.checkpoint.store import AGAIN, Store
 from llm.checkpoint.tokenizer.loading import has_whole_tokenizer, load_tokenizer
 from llm.errors import UserError
@@ -30,7 +32,7 @@ _HARMLESS = frozenset(
     """astra_config auto_mapping base_model_name_or_path bias corda_config eva_config
     exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform loftq_config
     lora_dropout lora_ga_config megatron_config megatron_core modules_to_save peft_version
-    qalora_group_size revision runtime_config target_modules""".split()  # noqa: SIM905
+    qalora_group_size revision runtime_config target_modules task_type""".split()  # noqa: SIM905
 )
 # PEFT's options that change what an adapter computes. It names a new method use_* or *_config.
 _VARIANT = re.compile(
@@ -80,6 +82,10 @@ class LoraCheckpoint(Checkpoint):
         settings = store.config_file("adapter_config.json")
         self._read_settings(settings)
         self._base = open_base(store, settings)
+        what = "an adapter for a classifier, or for embeddings without their modules.json,"
+        embeds = settings.get("task_type") == "FEATURE_EXTRACTION" and self.sentence_modules()
+        if not embeds:
+            settings.only("task_type", ("CAUSAL_LM", "SEQ_2_SEQ_LM"), what)
         self._replaced, self._factors = _list_adapter(store)
         config = self._base.config
         # Training the embedding or the head unties them, and they may have grown by added tokens.
@@ -103,6 +109,13 @@ class LoraCheckpoint(Checkpoint):
         if GENERATION in self._store.names:
             return read_sampling(self._store.config_file(GENERATION))
         return self._base.sampling()
+
+    def sentence_modules(self) -> SentenceModules | None:
+        return read_modules(self._store) or self._base.sentence_modules()
+
+    def drop_head(self) -> None:
+        self._base.drop_head()
+        super().drop_head()
 
     def layer_ranks(self) -> dict[tuple[int, str], int]:
         """By layer and matrix. Refuses an adapter that does more than add to the layers' matrices,
@@ -136,8 +149,6 @@ class LoraCheckpoint(Checkpoint):
                 "merge it into its float base model with `mlx_lm.fuse`, and export that",
             )
         settings.only("peft_type", ("LORA",), "an adapter other than LoRA", _MERGE)
-        what = "an adapter for a classifier or for embeddings, which writes no text,"
-        settings.only("task_type", ("CAUSAL_LM", "SEQ_2_SEQ_LM"), what)
         settings.only("use_dora", (False,), "DoRA", _MERGE)
         plain = (True, False, "gaussian", "eva", "orthogonal")
         settings.only("init_lora_weights", plain, "an adapter that alters its base model", _MERGE)

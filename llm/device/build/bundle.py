@@ -13,7 +13,7 @@ from llm.device.build.qnn_files import qnn_files
 from llm.device.build.server_archive import write_server_archive
 from llm.device.platforms import EMULATOR, LINUX, Platform
 from llm.errors import UserError
-from llm.qnn.packages import NAMED_LIBRARIES, named_libraries
+from llm.runtime.native import NAMED_LIBRARIES, named_libraries
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from llm.device.platforms import ANDROID, Platform
-from llm.qnn.packages import NAMED_LIBRARIES
+from llm.runtime.native import NAMED_LIBRARIES
 
 MARK = "Written by llm.deploy."
 SERVER_ARCHIVE = "server.zip"

@@ -5,6 +5,7 @@ what HTP gets wrong depends on their shapes and encodings. So the layers with th
 encodings are compiled alone, for each kind of step, and get the inputs that real text gives them.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -52,7 +53,7 @@ def check_lowering(simulation: Simulation, soc: Soc, ids: Sequence[int]) -> floa
             own = [_prepare(simulation, layer, x, tokens, context, soc) for tokens in steps]
             trials += [(trial, own[-1]) for trial in own]
         if simulation.opening:
-            trials.append((opening := _prepare_opening(simulation, ids[0], soc), opening))
+            trials.append((opening := _prepare_opening(simulation, text, soc), opening))
     run_trials(model.name, soc, [own.trial for own, _ in trials])
     return min(_judge(own, longest, name) for own, longest in trials for name in own.simulated)
 
@@ -111,7 +112,7 @@ def _prepare(
     return _trial(what, step, layer, (graph, weights, visit), inputs)
 
 
-def _prepare_opening(simulation: Simulation, token: int, soc: Soc) -> _LayerTrial:
+def _prepare_opening(simulation: Simulation, ids: Sequence[int], soc: Soc) -> _LayerTrial:
     """Takes the layer in which the residual stream grows the most, which makes the sink."""
     model, blocks = simulation.quantized.model, simulation.opening
 
@@ -120,9 +121,12 @@ def _prepare_opening(simulation: Simulation, token: int, soc: Soc) -> _LayerTria
         return encodings[graph.outputs[0].name].scale / encodings["x"].scale
 
     layer = max(range(len(blocks)), key=growth)
-    (start,) = simulation.start([[token]], layers=layer)
+    tokens = itertools.cycle([i] for i in ids if i != model.prefix_id)
+    starts = simulation.start([*itertools.islice(tokens, model.settings.opening_tokens)], layer)
     graph, *_ = block = simulation.opening_block(layer)
-    inputs = block_inputs(graph.kind, start.hidden, empty_cache(graph.kind))
+    inputs = block_inputs(
+        graph.kind, torch.cat([own.hidden for own in starts]), empty_cache(graph.kind)
+    )
     step = lower_opening(simulation, [range(layer, layer + 1)], soc)
     what = f"layer {layer} of the opening graph"
     return _trial(what, step, layer, block, inputs)

@@ -33,7 +33,7 @@ def scale_mlp(
     *alike: dict[str, Tensor],
 ) -> None:
     """`format` is that of `down_proj`, and `bits` the input width of each linear layer. If the
-    product will be `rotated`, `down_proj` meets its channels mixed. `alike` get the same factors."""
+    product will be `rotated`, `down_proj` meets its channels mixed. `alike` get its factors."""
     down = weights["mlp.down_proj.weight"]
     sample = down[:: max(1, len(down) // _ROWS)]
     columns = down.square().mean(0).sqrt().clamp(min=1e-12)

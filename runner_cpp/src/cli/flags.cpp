@@ -99,7 +99,7 @@ const Flag kFlags[] = {
      SET(f.prompts.push_back({"", a.ids(f)}))},
     {"--chat", nullptr, nullptr, "then go on with a turn for each line typed",
      SET(f.chat = true)},
-    {"--request", nullptr, "FILE", "a chat request in OpenAI's JSON; - answers each line of input",
+    {"--request", nullptr, "FILE", "a request in OpenAI's JSON; - answers each line of input",
      SET(if (a.path() == "-") f.request_lines = true; else f.requests.push_back(a.content(f)))},
     {"--system", "--system_prompt", "TEXT", "the system prompt",
      SET(f.options.system_prompt = a.value)},

@@ -9,6 +9,7 @@
 #include <memory>
 #include <utility>
 
+#include "base/bytes.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/os.h"
@@ -182,6 +183,7 @@ class Command {
                          &json));
     end_reasoning();
     tell_new_notes();
+    if (starts_with(json, R"({"object":"list")")) return print_list(json);
     const Json completion = Json::parse(json);
     if (!runs) return print_prompt_ids(completion["runner"]["prompt_ids"]);
     if (completion.find("count")) return print(cat(json, "\n"));
@@ -194,6 +196,13 @@ class Command {
     attempt([&] { print((flags_.json ? json : plain.calls) + "\n"); });
     if (failure_) std::rethrow_exception(failure_);
     std::cerr << turn_summary(reply, info_);
+  }
+
+  // Of embeddings or of scores, which have no plainer form.
+  void print_list(const char* json) {
+    attempt([&] { write_output(json); });
+    attempt([&] { print(cat(json, "\n")); });
+    if (failure_) std::rethrow_exception(failure_);
   }
 
   // Without --json, the reasoning goes to stderr, and ends its line there.

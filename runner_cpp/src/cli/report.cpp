@@ -43,8 +43,9 @@ std::string self_test_line(const Json& result) {
     line += cat(std::fixed, std::setprecision(1), std::setw(9), ms->number(), " ms");
   }
   if (const Json* distance = result.find("distance")) {
-    line += cat(std::fixed, std::setprecision(3), "   logits off by ", distance->number(),
-                ", limit ", result["limit"].number());
+    line += cat(std::fixed, std::setprecision(3),
+                result["kind"].string() == "texts" ? "   states off by " : "   logits off by ",
+                distance->number(), ", limit ", result["limit"].number());
   }
   if (const Json* needs = result.find("needs")) line += "needs " + needs->string();
   if (const Json* error = result.find("error")) line += printable(error->string());

@@ -10,20 +10,6 @@
 namespace qnn_llama {
 namespace {
 
-int largest_context(const Manifest& manifest) {
-  int slots = 0;
-  for (const Step& step : manifest.steps) slots = std::max({slots, step.context, step.slots});
-  return slots;
-}
-
-std::vector<KvCache::Tensor> cache_tensors(const Manifest& manifest, const Workspace& workspace) {
-  std::vector<KvCache::Tensor> tensors;
-  for (const CacheEntry& entry : manifest.cache) {
-    tensors.push_back({&entry, workspace.buffer(entry.name), workspace.buffer(entry.update)});
-  }
-  return tensors;
-}
-
 std::vector<RecurrentState::Layer> state_layers(const Manifest& manifest,
                                                 const Workspace& workspace) {
   const auto buffer = [&](const std::string& name) {
@@ -45,9 +31,9 @@ void thin_out(Snapshots& snapshots, size_t count) {
 
 Engine::Engine(const Manifest& manifest, Program& program)
     : manifest_(manifest),
-      capacity_(largest_context(manifest)),
-      workspace_(manifest, program, capacity_),
-      cache_(cache_tensors(manifest, workspace_), capacity_),
+      capacity_(manifest.cache_slots()),
+      workspace_(manifest, program),
+      cache_(workspace_.cache(manifest)),
       state_(state_layers(manifest, workspace_)),
       rows_(manifest.steps.back().tokens),
       rescored_(manifest.heads.back().tokens) {
@@ -78,15 +64,11 @@ void Engine::run(const Step& shape, const int32_t* ids, int count, bool for_head
   for (int row = 0; row < shape.tokens; ++row) {
     const int token = std::min(row, count - 1);  // unused rows repeat the last token
     const auto [parent, depth] = place(token);
-    step.ids[row] = ids[token];
+    step.set_token(row, ids[token], past() + depth);
     rows_[row] = parent;
     if (step.mask) {
       write_mask_row(step.mask, step.mask_bytes, shape, past(), manifest_.mask, row,
                      row == token ? parent : row - 1);
-    }
-    for (const PositionRows& rows : step.rows) {
-      std::memcpy(rows.buffer + row * rows.row_bytes,
-                  rows.table.data() + (past() + depth) * rows.row_bytes, rows.row_bytes);
     }
   }
   if (step.ancestors) {

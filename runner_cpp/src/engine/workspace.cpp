@@ -82,7 +82,15 @@ void check(const Step& step, const Sizes& sizes, const Manifest& manifest, size_
 
 }  // namespace
 
-Workspace::Workspace(const Manifest& manifest, Program& program, int cache_slots) {
+void BoundStep::set_token(int row, int32_t id, int position) const {
+  ids[row] = id;
+  for (const auto& [buffer, table, bytes] : rows) {
+    std::memcpy(buffer + row * bytes, table.data() + position * bytes, bytes);
+  }
+}
+
+Workspace::Workspace(const Manifest& manifest, Program& program) {
+  if (manifest.readout) hidden_bytes = manifest.readout->hidden * sizeof(uint16_t);
   Sizes largest;
   const auto need = [&](const std::string& name, size_t bytes) {
     if (!starts_with(name, kSection)) largest[name] = std::max(largest[name], bytes);
@@ -109,7 +117,8 @@ Workspace::Workspace(const Manifest& manifest, Program& program, int cache_slots
   };
   for (const Step& step : manifest.steps) add(step);
   if (manifest.opening) add(*manifest.opening);
-  for (const CacheEntry& entry : manifest.cache) need(entry.name, entry.slot_bytes() * cache_slots);
+  for (const CacheEntry& entry : manifest.cache)
+    need(entry.name, entry.slot_bytes() * manifest.cache_slots());
   for (const Factor& factor : manifest.factors) {
     require(largest.count(factor.name) && largest[factor.name] == factor.bytes, factor.name);
   }
@@ -123,6 +132,14 @@ Workspace::Workspace(const Manifest& manifest, Program& program, int cache_slots
   }
   program.load();
   notes = program.note() + program.allocator().note(block_.get());
+}
+
+KvCache Workspace::cache(const Manifest& manifest) const {
+  std::vector<KvCache::Tensor> tensors;
+  for (const CacheEntry& entry : manifest.cache) {
+    tensors.push_back({&entry, buffer(entry.name), buffer(entry.update)});
+  }
+  return {std::move(tensors), manifest.cache_slots()};
 }
 
 // One block holds them all: on a device each block costs a descriptor and a mapping on the DSP.

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/kv_cache.h"
 #include "engine/program.h"
 #include "file/manifest.h"
 
@@ -30,6 +31,8 @@ struct PositionRows {
 };
 
 struct BoundStep {
+  void set_token(int row, int32_t id, int position) const;
+
   int32_t* ids;
   char* mask = nullptr;   // the opening step has none
   size_t mask_bytes = 0;  // of one element
@@ -43,9 +46,10 @@ struct BoundStep {
 
 class Workspace {
  public:
-  // The cache's buffers get room for `cache_slots` tokens.
-  Workspace(const Manifest& manifest, Program& program, int cache_slots);
+  Workspace(const Manifest& manifest, Program& program);
 
+  // An empty one in these buffers.
+  KvCache cache(const Manifest& manifest) const;
   char* buffer(const std::string& name) const { return block_.get() + offsets_.at(name); }
 
   std::map<const Step*, BoundStep> steps;  // for each of the manifest's, and its opening step

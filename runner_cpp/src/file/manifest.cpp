@@ -70,12 +70,13 @@ Step parse_step(const Json& json) {
   return step;
 }
 
-Step parse_opening(const Json& json, const std::vector<Step>& steps) {
+Step parse_opening(const Json& json, const Manifest& manifest) {
+  const std::vector<Step>& steps = manifest.steps;
   const Step opening = parse_any_step(json);
   const auto shorter = [&](const Step& step) { return step.context <= opening.context; };
-  require(
-      opening.tokens == 1 && opening.slots == 0 && std::all_of(steps.begin(), steps.end(), shorter),
-      "the opening step has the wrong shape");
+  require((opening.tokens == 1 || manifest.readout) && opening.slots == 0 &&
+              std::all_of(steps.begin(), steps.end(), shorter),
+          "the opening step has the wrong shape");
   return opening;
 }
 
@@ -165,6 +166,35 @@ DrafterWeights parse_drafter(const Json& json, const Manifest& manifest) {
   return out;
 }
 
+Readout parse_readout(const Json& json, const Manifest& manifest) {
+  const auto id = [&](const Json& value) { return whole(value, 0, manifest.logits.count - 1); };
+  const std::string &task = json["task"].string(), &pooling = json["pooling"].string();
+  Readout out{};
+  out.reranks = task == "rerank";
+  out.pooling = pooling == "last"   ? Readout::kLast
+                : pooling == "mean" ? Readout::kMean
+                                    : Readout::kWeightedMean;
+  out.tanh = json["tanh"].boolean();
+  out.normalize = json["normalize"].boolean();
+  const Json* most = json.find("max_tokens");
+  out.max_tokens = most ? int(std::clamp<double>(most->number(), 1, kMaxContext)) : kMaxContext;
+  out.start_ids = list(json["start_ids"], id);
+  out.end_ids = list(json["end_ids"], id);
+  for (const Json& own : json["prompts"].members()) {
+    out.prompts[own.key()] = {own["text"].string(), whole(own["skipped"], 0, kMaxContext)};
+  }
+  out.size = whole(json["size"], 1, kMaxDimension);
+  out.hidden = whole(json["hidden"], 1, kMaxDimension);
+  out.zero_point = whole(json["zero_point"], 0, 65535);
+  out.epsilon = json["epsilon"].number();
+  out.matrix = manifest.section("readout");
+  out.prefix_hidden = manifest.section("prefix_hidden");
+  require(out.prompts.count("") && out.epsilon > 0 && out.prefix_hidden.size() == 4 * out.hidden &&
+              out.matrix.size() == 4 * out.size * (out.hidden + 1),
+          "the readout is not whole");
+  return out;
+}
+
 void parse_program(const Json& json, Manifest& out) {
   out.cache = list(json["cache"], parse_cache_entry);
   require(out.cache.size() <= kMaxCacheEntries, "the cache has too many entries");
@@ -181,16 +211,24 @@ void parse_program(const Json& json, Manifest& out) {
   require(out.logits.scale > 0, "the logits have no positive scale");
   if (const Json* found = json.find("rescoring")) out.rescoring = parse_rescoring(*found, out);
   if (const Json* found = json.find("drafter")) out.drafter = parse_drafter(*found, out);
+  if (const Json* found = json.find("readout")) out.readout = parse_readout(*found, out);
 
   out.steps = list(json["steps"], parse_step);
   require(!out.steps.empty(), "there are no steps");
   std::stable_sort(out.steps.begin(), out.steps.end(), [](const Step& a, const Step& b) {
     return std::tie(a.tokens, a.context) < std::tie(b.tokens, b.context);
   });
-  if (const Json* found = json.find("opening")) out.opening = parse_opening(*found, out.steps);
+  if (const Json* found = json.find("opening")) out.opening = parse_opening(*found, out);
   out.heads = list(json["heads"], parse_head);
   std::stable_sort(out.heads.begin(), out.heads.end(),
                    [](const Head& a, const Head& b) { return a.tokens < b.tokens; });
+  if (out.readout) {
+    const auto fills = [](const Step& step) { return step.slots + step.tokens == step.context; };
+    require(std::all_of(out.steps.begin(), out.steps.end(), fills) && out.heads.empty() &&
+                out.recurrent.empty(),
+            "the steps do not fit a readout");
+    return;
+  }
   require(!out.heads.empty() && out.heads[0].tokens == 1, "there is no head for one token");
 }
 
@@ -203,10 +241,11 @@ Variant parse_variant(const std::string& adapter, const Manifest& manifest) {
   };
   size_t factors = 0;
   for (const Factor& factor : manifest.factors) factors += factor.bytes;
-  return {adapter, section("factors", adapter.empty() ? 0 : factors),
-          section("prefix_cache", manifest.slot_bytes()),
-          section("prefix_state", manifest.state_bytes()),
-          section("prefix_logits", manifest.logits.count * sizeof(uint16_t))};
+  return {
+      adapter, section("factors", adapter.empty() ? 0 : factors),
+      section("prefix_cache", manifest.slot_bytes()),
+      section("prefix_state", manifest.state_bytes()),
+      section("prefix_logits", manifest.readout ? 0 : manifest.logits.count * sizeof(uint16_t))};
 }
 
 void parse_adapters(const Json& json, Manifest& out) {
@@ -288,6 +327,12 @@ void Manifest::check_ids(const std::vector<int32_t>& ids) const {
     throw Error(Code::kInvalidArgument, cat("the model has no token ", id),
                 cat("use ids from 0 to ", logits.count - 1));
   }
+}
+
+int Manifest::cache_slots() const {
+  int slots = 0;
+  for (const Step& step : steps) slots = std::max({slots, step.context, step.slots});
+  return slots;
 }
 
 size_t Manifest::state_bytes() const {

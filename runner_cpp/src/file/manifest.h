@@ -132,11 +132,33 @@ struct DrafterWeights {
   std::string_view ids;  // uint32, for each of the head's outputs but the last
 };
 
+// What an embedder or a reranker has in the place of a head.
+struct Readout {
+  enum Pooling { kLast, kMean, kWeightedMean };
+  struct Prompt {
+    std::string text;
+    int skipped;  // tokens at the start of a sequence that pooling leaves out
+  };
+
+  bool reranks;
+  Pooling pooling;
+  bool tanh, normalize;
+  int max_tokens;
+  std::vector<int32_t> start_ids, end_ids;
+  std::map<std::string, Prompt> prompts;  // "" is the default one
+  size_t size, hidden;
+  int zero_point;  // of a step's output
+  double epsilon;
+  std::string_view matrix, prefix_hidden;  // float32 [size, hidden + 1] and [hidden]
+};
+
 struct Manifest {
   // Sections point into `body`. Throws Error(Code::kBadFile).
   static Manifest parse(std::string_view json, std::string_view body);
 
   std::string_view section(const std::string& name) const;
+  // The tokens that the cache must have room for.
+  int cache_slots() const;
   // Of the cache, for one token.
   size_t slot_bytes() const;
   // Of all recurrent layers.
@@ -171,9 +193,11 @@ struct Manifest {
   LogitFormat logits;
   std::optional<Rescoring> rescoring;
   std::optional<DrafterWeights> drafter;
+  std::optional<Readout> readout;
   std::vector<Step> steps;  // by tokens, then by context
-  std::vector<Head> heads;  // by tokens; the first takes one
-  // For a first token other than the prefix. It takes one token, and has no mask and no slots.
+  std::vector<Head> heads;  // by tokens; the first takes one. A readout has none
+  // For a first token other than the prefix. It has no mask and no slots. It takes one token,
+  // but for a readout, where each of its rows starts a text.
   std::optional<Step> opening;
 };
 

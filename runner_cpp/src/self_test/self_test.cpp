@@ -1,7 +1,6 @@
 #include "self_test/self_test.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <optional>
 #include <set>
@@ -9,80 +8,42 @@
 #include "base/error.h"
 #include "engine/engine.h"
 #include "self_test/expected.h"
+#include "self_test/readout_test.h"
+#include "self_test/verdicts.h"
 
 namespace qnn_llama {
 namespace {
 
 constexpr int kWrongGuesses = 3;  // beside each right one in a tree
 
-template <typename Action>
-double milliseconds(Action action) {
-  const auto start = std::chrono::steady_clock::now();
-  action();
-  return (std::chrono::steady_clock::now() - start) / std::chrono::duration<double, std::milli>(1);
-}
-
-std::string shape(const Step& step) {
-  return cat(" of ", step.tokens, " at context ", step.context);
-}
-
 class SelfTest {
  public:
-  SelfTest(const Manifest& manifest, const Expected& expected, Engine& engine,
-           const ResultCallback& on_result)
-      : manifest_(manifest), expected_(expected), engine_(engine), on_result_(on_result) {}
+  SelfTest(const Manifest& manifest, const Expected& expected, Engine& engine, Verdicts& verdicts)
+      : manifest_(manifest), expected_(expected), engine_(engine), verdicts_(verdicts) {}
 
   void run() {
     for (const Head& head : manifest_.heads) {
-      check("head", cat(" of ", head.tokens), "", [&] { run_head(head); });
+      verdicts_.check("head", cat(" of ", head.tokens), "", [&] { run_head(head); });
     }
-    const std::string heads = failed_.empty() ? "" : "the heads";
+    const std::string heads = verdicts_.all_sound() ? "" : "the heads";
     std::set<const Step*> sound;
     for (const Step& step : manifest_.steps) {
-      if (check("step", shape(step), heads, [&] { run_step(step); })) sound.insert(&step);
+      if (verdicts_.check("step", shape(step), heads, [&] { run_step(step); })) sound.insert(&step);
     }
     if (manifest_.opening) {
       const Step* next = sound.empty() ? nullptr : *sound.begin();
-      check("opening", " step", heads, [&] { run_opening(next); });
+      verdicts_.check("opening", " step", heads, [&] { run_opening(next); });
     }
     const Planner planner(manifest_, 0);
     for (const Step& step : manifest_.steps) {
       if (planner.verify(step, 1) != &step) continue;
-      check("tree", shape(step), sound.count(&step) ? "" : "its step", [&] { run_tree(step); });
+      verdicts_.check("tree", shape(step), sound.count(&step) ? "" : "its step",
+                      [&] { run_tree(step); });
     }
-    if (failed_.empty()) return;
-    throw Error(Code::kBackend, "the self-test fails for " + failed_,
-                "run python -m llm.doctor --device, which tells a fault of the device from one of "
-                "this file");
+    verdicts_.require_sound();
   }
 
  private:
-  // Reports on one graph, and says whether it is sound. `needs` names what it would need and lacks.
-  bool check(const std::string& kind, const std::string& size, const std::string& needs,
-             const std::function<void()>& action) {
-    Json result = Json::object({{"kind", kind}, {"name", kind + size}, {"verdict", "skip"}});
-    bool sound = false;
-    if (!needs.empty()) {
-      result.set("needs", needs);
-    } else {
-      distance_ = 0, ms_ = INFINITY;
-      try {
-        action();
-        sound = distance_ <= expected_.limit;
-        result.set("ms", ms_);
-        result.set("distance", distance_);
-        result.set("limit", expected_.limit);
-      } catch (const Error& error) {
-        if (error.code() != Code::kBackend) throw;
-        result.set("error", error.cause());
-      }
-      result.set("verdict", sound ? "ok" : "fail");
-      if (!sound) failed_ += cat(failed_.empty() ? "the " : ", the ", kind, size);
-    }
-    on_result_(result);
-    return sound;
-  }
-
   // The stored rows fill it in turn. It runs twice, since a graph's first run may be slow.
   void run_head(const Head& head) {
     const size_t bytes = engine_.hidden_bytes(), stored = expected_.hidden.size() / bytes;
@@ -91,7 +52,7 @@ class SelfTest {
       for (int row = 0; row < head.tokens; ++row) {
         input += expected_.hidden.substr((first + row) % stored * bytes, bytes);
       }
-      note_time(milliseconds([&] { engine_.run_head_on(input.data(), head.tokens); }));
+      verdicts_.note_time(milliseconds([&] { engine_.run_head_on(input.data(), head.tokens); }));
       for (int row = 0; row < head.tokens; ++row) {
         compare(row, expected_.prompt[(first + row) % stored]);
       }
@@ -101,9 +62,10 @@ class SelfTest {
   // First with all its rows in use, and then on the cache that they leave.
   void run_step(const Step& step) {
     engine_.load_prefix();
-    note_time(feed(step, &expected_.prompt[0], step.tokens));
+    verdicts_.note_time(feed(step, &expected_.prompt[0], step.tokens));
     for (int fed = 0; fed < Expected::kFollowing; fed += step.tokens) {
-      note_time(feed(step, &expected_.prompt[engine_.past() - 1], Expected::kFollowing - fed));
+      verdicts_.note_time(
+          feed(step, &expected_.prompt[engine_.past() - 1], Expected::kFollowing - fed));
     }
   }
 
@@ -124,7 +86,7 @@ class SelfTest {
       last = tree.add(last, prompt[depth].id);
       rows.push_back(&prompt[depth]);
     }
-    note_time(milliseconds([&] { engine_.run(step, tree); }));
+    verdicts_.note_time(milliseconds([&] { engine_.run(step, tree); }));
     read(rows);
     engine_.keep(tree, last);
     feed(step, &prompt[tree.depths[last] + 1], 1);
@@ -135,7 +97,8 @@ class SelfTest {
     const std::vector<ExpectedRow>& rows = expected_.opening;
     for (int run = 0; run < 2; ++run) {
       engine_.truncate(0);
-      note_time(milliseconds([&] { engine_.run(Chunk{&*manifest_.opening, 1}, &rows[0].id); }));
+      verdicts_.note_time(
+          milliseconds([&] { engine_.run(Chunk{&*manifest_.opening, 1}, &rows[0].id); }));
       read({&rows[0]});
     }
     engine_.keep(1);
@@ -174,25 +137,21 @@ class SelfTest {
     }
   }
 
-  void note_time(double ms) { ms_ = std::min(ms_, ms); }
-
   void compare(int row, const ExpectedRow& expected) {
-    distance_ = std::max(distance_, expected.distance(engine_.logits(row), manifest_.logits));
+    verdicts_.note_distance(expected.distance(engine_.logits(row), manifest_.logits));
   }
 
   const Manifest& manifest_;
   const Expected& expected_;
   Engine& engine_;
-  const ResultCallback& on_result_;
-  std::string failed_;  // their names
-  double distance_;     // of the present graph: that of its worst row
-  double ms_;           // and its quickest run
+  Verdicts& verdicts_;
 };
 
 }  // namespace
 
 void self_test(const Model& model, const std::function<std::shared_ptr<Program>()>& open,
                const ResultCallback& on_result) {
+  if (model.manifest.readout) return test_readout(model, open, on_result);
   const Expected expected(model);
   std::shared_ptr<Program> program;
   std::optional<Engine> engine;
@@ -206,12 +165,9 @@ void self_test(const Model& model, const std::function<std::shared_ptr<Program>(
   if (rows == 0 || rows > expected.prompt.size()) {
     throw_damaged(model.path, "section 'self_test_hidden' does not match the heads");
   }
-  on_result(Json::object({{"kind", "load"},
-                          {"name", "load"},
-                          {"verdict", "ok"},
-                          {"ms", ms},
-                          {"notes", engine->notes()}}));
-  SelfTest(model.manifest, expected, *engine, on_result).run();
+  Verdicts verdicts(expected.limit, on_result);
+  verdicts.loaded(ms, engine->notes());
+  SelfTest(model.manifest, expected, *engine, verdicts).run();
 }
 
 }  // namespace qnn_llama

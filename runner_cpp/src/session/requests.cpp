@@ -10,7 +10,7 @@ namespace qnn_llama {
 namespace {
 
 // The endpoint that a request names, or else the one that its keys suggest.
-std::string take_endpoint(Json& json) {
+std::string take_endpoint(Json& json, const Manifest& manifest) {
   if (!json.is_object()) Fields::refuse("", "is not a JSON object");
   if (const Json* given = json.find("endpoint")) {
     const std::string endpoint = given->is_string() ? given->string() : given->text();
@@ -18,7 +18,8 @@ std::string take_endpoint(Json& json) {
     return endpoint;
   }
   if (json.find("messages")) return "chat/completions";
-  if (json.find("input")) return "responses";
+  if (json.find("query")) return "rerank";
+  if (json.find("input")) return manifest.readout ? "embeddings" : "responses";
   return json.find("prompt") ? "completions" : "chat/completions";
 }
 
@@ -27,19 +28,39 @@ std::string take_endpoint(Json& json) {
 std::string Session::complete(std::string_view text, const ChunkCallback& on_chunk) {
   const Cancellation::Turn turn(cancellation_);
   Json json = parse_request(text);
-  const std::string endpoint = take_endpoint(json);
+  const std::string endpoint = take_endpoint(json, model_->manifest);
+  if (endpoint == "tokenize") return count_tokens(std::move(json));
+  require_task(endpoint);
+  if (endpoint == "embeddings") return reader_->embed(json, turn.cancelled);
+  if (endpoint == "rerank") return reader_->rerank(json, turn.cancelled);
   if (endpoint == "chat/completions") return complete_chat(json, on_chunk, turn.cancelled);
   if (endpoint == "completions") return complete_text(json, on_chunk, turn.cancelled);
-  if (endpoint == "tokenize") return count_tokens(std::move(json));
   if (endpoint != "responses") {
     Fields::refuse("endpoint", cat("is '", endpoint.substr(0, 80), "'"),
-                   "use chat/completions, responses, completions or tokenize");
+                   "use chat/completions, responses, completions, embeddings, rerank or tokenize");
   }
   const ResponsesRequest request = ResponsesRequest::read(json);
   Response response(request, on_chunk);
   const auto translate = [&](const std::string& chunk) { return response.add(Json::parse(chunk)); };
   const std::string completion = complete_chat(request.chat, translate, turn.cancelled);
   return response.finish(Json::parse(completion)).text();
+}
+
+void Session::require_task(const std::string& endpoint) const {
+  const std::optional<Readout>& readout = model_->manifest.readout;
+  const std::string own = !readout ? "generate" : readout->reranks ? "rerank" : "embed";
+  const std::string wanted = endpoint == "rerank"       ? endpoint
+                             : endpoint == "embeddings" ? "embed"
+                                                        : "generate";
+  if (own != wanted) {
+    const char* key = own == "generate" ? "'messages' or a 'prompt'"
+                      : own == "embed"  ? "an 'input'"
+                                        : "a 'query' and 'documents'";
+    throw Error(Code::kInvalidArgument,
+                cat(model_->manifest.name, " was exported to ", own, ", and cannot ", wanted),
+                cat("send it a request with ", key, ", or export a model with --task ", wanted));
+  }
+  if (readout && !reader_) Fields::refuse("", "needs the graphs", "leave out --tokenize");
 }
 
 // The count is that of the same request's `usage`. Neither the model nor its cache is touched.

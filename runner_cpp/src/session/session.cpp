@@ -38,7 +38,9 @@ Session::Session(std::unique_ptr<const Model> model, std::shared_ptr<Program> pr
     own_variant_ = &model_->manifest.variant(options.adapter, "the adapter");
     conversation_.adapter = own_variant_->adapter;
   }
-  if (program_) {
+  if (program_ && model_->manifest.readout) {
+    notes_ = reader_.emplace(*model_, *program_, options).notes();
+  } else if (program_) {
     generator_.emplace(model_->manifest, *model_->tokenizer, *program_, options);
     cache_.emplace(engine(), model_->manifest, context(), options.cache_mb,
                    [this] { forget_learnt(); });
@@ -59,6 +61,7 @@ Session::Session(std::unique_ptr<const Model> model, std::shared_ptr<Program> pr
 }
 
 int Session::context() const {
+  if (reader_) return reader_->context();
   return generator_ ? generator_->context() : Planner(model_->manifest, 0).context();
 }
 
@@ -81,6 +84,7 @@ qnn_llama_request Session::default_request() const {
 
 qnn_llama_reply Session::generate(const qnn_llama_request& request) {
   const Cancellation::Turn turn(cancellation_);
+  require_task("completions");
   std::optional<PromptCache::Backup> backup;
   if (request.no_turn && cache_) backup.emplace(*cache_);
   return run_turn(request, turn.cancelled);
@@ -210,6 +214,7 @@ void Session::release_memory() {
 
 Engine& Session::engine() {
   if (generator_) return generator_->engine();
+  require_task("completions");
   throw Error(Code::kInvalidArgument, "a session that only tokenizes has no cache",
               "save and restore in a session that runs the model");
 }

@@ -16,6 +16,7 @@
 #include "openai/request.h"
 #include "openai/text_completion.h"
 #include "qnn_llama.h"
+#include "readout/reader.h"
 #include "session/cancellation.h"
 #include "session/conversation.h"
 #include "session/prompt_cache.h"
@@ -37,7 +38,7 @@ class Session {
   // With the model's own sampling, a random seed and no token limit.
   qnn_llama_request default_request() const;
   qnn_llama_reply generate(const qnn_llama_request& request);
-  // Answers a chat or text request. It shares only the cache with the turns of generate().
+  // Answers any kind of request. It shares only the cache with the turns of generate().
   std::string complete(std::string_view text, const ChunkCallback& on_chunk);
   void cancel() { cancellation_.request(); }
   void reset();
@@ -57,6 +58,7 @@ class Session {
   qnn_llama_reply empty_reply() const;
   std::string complete_chat(const Json& json, const ChunkCallback& on_chunk,
                             const std::atomic<bool>& cancelled);
+  void require_task(const std::string& endpoint) const;
   std::string count_tokens(Json json);
   std::string complete_text(const Json& json, const ChunkCallback& on_chunk,
                             const std::atomic<bool>& cancelled);
@@ -86,6 +88,7 @@ class Session {
   const bool truncates_;  // for requests that do not say
   std::optional<Generator> generator_;
   std::optional<PromptCache> cache_;  // set if generator_ is
+  std::optional<Reader> reader_;      // in their place, for an embedder or a reranker
   Constraint constraint_;
   Conversation conversation_;
   std::optional<std::string> own_system_prompt_;  // outranks that of a restored conversation
