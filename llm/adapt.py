@@ -38,8 +38,8 @@ def adapt(
         with noise.importing():
             from llm.planning.adapters import open_adapters
             from llm.quality.adapter_fit import require_fit, require_ranks
-            from llm.stages.adapter_sections import write_with_adapters
             from llm.stages.adapters import add_adapters
+            from llm.stages.assembly.adapters import write_with_adapters
             from llm.stages.reopen import exported_model, simulate
         load_plugins([*map(os.path.abspath, plugins)])
         model = exported_model(

@@ -60,7 +60,9 @@ def trial() -> Speeds:
     )
 
 
-def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speeds) -> float:
+def seconds(
+    config: ModelConfig, settings: Settings, workers: int, speeds: Speeds, adapters: int = 0
+) -> float:
     """With nothing cached, and without the download. `workers` compilers run at once."""
     kinds = layer_kinds(config)
     matrices = [(linear.outputs, linear.inputs) for kind in kinds for linear in kind.linears]
@@ -113,7 +115,9 @@ def seconds(config: ModelConfig, settings: Settings, workers: int, speeds: Speed
         "drafter": settings.drafts
         * (training + run(_TRIAL, 100, speeds.exact) + _TRIAL * head * speeds.exact),
     }
-    return sum(stages.values())
+    each_adapter = stages["calibrate"] + stages["opening"] + stages["check"]
+    each_adapter += _PASSES_A_WEIGHT * blocks * speeds.element
+    return sum(stages.values()) + adapters * each_adapter
 
 
 def describe(seconds: float) -> str:

@@ -75,11 +75,12 @@ def plan_job(
             f"adapters   {', '.join(adapters)}: up to rank {max(ranks.values())} on {len(ranks)} "
             f"layers, in {console.size(adapter_bytes(checkpoint.config, settings))} each"
         )
-    plan.show()
+    plan.show(head=settings.generates)
     check_disk(plan, recipe.name, output, checkpoint.download_size())
     with noise.importing():
         from llm.planning import duration  # which waits for torch
-    seconds = duration.seconds(checkpoint.config, settings, plan.workers, duration.trial())
+    speeds = duration.trial()
+    seconds = duration.seconds(checkpoint.config, settings, plan.workers, speeds, len(adapters))
     console.say(f"time       {duration.describe(seconds)} on this computer, if nothing is cached")
     return Job(recipe.name, checkpoint, settings, files, target, plan, output, other, adapters)
 

@@ -50,12 +50,12 @@ class Plan:
     device: DeviceMemory
     host_bytes: float
 
-    def show(self) -> None:
+    def show(self, head: bool = True) -> None:
         copies = f", with {self.copies} copies of the weights" if self.copies > 1 else ""
         console.say(
-            f"plan       {len(self.shards)} shard(s), so {len(self.shards) + 1} calls to the NPU "
-            f"for each step with its head; {self.block_bits:.2f} bits a weight in the blocks; "
-            f"estimates:\n"
+            f"plan       {len(self.shards)} shard(s), so {len(self.shards) + head} calls to the "
+            f"NPU for each step{' with its head' * head}; {self.block_bits:.2f} bits a weight in "
+            f"the blocks; estimates:\n"
             f"           file {size(self.file_bytes)}{copies}; device memory "
             f"{size(self.device.qnn)}, and {size(self.device.session)} for each session; host "
             f"memory {size(self.host_bytes)}"

@@ -20,7 +20,7 @@ from llm.quality.options import TOKENS, Options
 from llm.simulation.layerwise import Simulation
 from llm.simulation.model import Model
 from llm.spec.socs import Soc
-from llm.stages.readout import pooled_states, projection
+from llm.stages.assembly.readout import pooled_states, projection
 from llm.text.readout import query_of
 
 _TOKENS = 3072  # of the check: enough texts to have ten nearest

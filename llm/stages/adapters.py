@@ -47,7 +47,7 @@ def _transform(quantized: Quantized, lora: LoraCheckpoint) -> Adapter:
         ],
         functools.partial(_head, model),
     )
-    entries = sweep(CacheDir.of("adapter", model.name, inputs), "adapter", work)
+    entries = sweep(CacheDir.of("adapter", model.name, inputs), "adapters", work)
     blocks, logits = [*map(load, entries.blocks)], load(entries.head)["logits"]
     return Adapter(lora.source, lora.fingerprint(), blocks, logits)
 

@@ -41,13 +41,13 @@ from llm.simulation.opening import pack
 from llm.simulation.parts import load
 from llm.spec.layers import layer_kinds
 from llm.spec.scheme import EMBEDDING, HEAD
-from llm.stages.adapter_sections import adapter_records, factor_records, variant_sections
+from llm.stages.assembly.adapters import adapter_records, factor_records, variant_sections
+from llm.stages.assembly.readback import check_binaries
+from llm.stages.assembly.readout import readout_parts
+from llm.stages.assembly.self_test import expected_logits
 from llm.stages.calibrate import to_json
 from llm.stages.compile import Binary
 from llm.stages.lower import Lowered, LoweredStep
-from llm.stages.readback import check_binaries
-from llm.stages.readout import readout_parts
-from llm.stages.self_test import expected_logits
 from llm.text.chat import chat_format, chat_traits
 from llm.text.controls import own_special_ids, with_turn_ends
 from llm.text.tokenizer import pack_tokenizer

@@ -26,7 +26,7 @@ from llm.simulation.parts import Parts
 from llm.simulation.quantized import Quantized
 from llm.spec.config import ModelConfig
 from llm.spec.socs import find_soc
-from llm.stages.adapter_sections import read_adapter
+from llm.stages.assembly.adapters import read_adapter
 from llm.stages.calibrate import from_json
 from llm.stages.quantize import quantize
 

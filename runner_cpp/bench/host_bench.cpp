@@ -11,6 +11,7 @@
 #include "../tests/text/sample.h"
 #include "base/json.h"
 #include "base/xxh64.h"
+#include "engine/half.h"
 #include "generate/block_maxima.h"
 #include "generate/generator.h"
 
@@ -121,9 +122,8 @@ Manifest make_manifest(std::string_view zeros, std::string_view offsets, std::st
     segment.inputs.push_back(manifest.cache.back().name);
     segment.outputs.push_back(manifest.cache.back().update);
   }
-  for (const char* name : {"cos", "sin", "prefix_cache", "prefix_logits"}) {
-    manifest.sections[name] = zeros;
-  }
+  manifest.sections["cos"] = manifest.sections["sin"] = zeros;
+  manifest.variants = {{"", "", zeros, "", zeros}};
   manifest.sections["guesses"] = guesses;
   manifest.vocab_size = kVocab;
   manifest.mask = {65535, 0};
@@ -135,6 +135,22 @@ Manifest make_manifest(std::string_view zeros, std::string_view offsets, std::st
   }
   manifest.heads = {{1, "head", 0}, {kTree, "heads", 0}};
   return manifest;
+}
+
+// The pass over all of Qwen3.5-2B's recurrent state, after a tree of which two tokens are kept.
+double state_ms() {
+  const RecurrentLayer sizes{"", "", "", "", 0, 16, 16, 128, 128, 4};
+  const size_t each = sizes.state_size() + sizes.window_size();
+  std::vector<uint16_t> memory(18 * each, kHalfOne), changes(2 * sizes.channels(), 0);
+  std::vector<RecurrentState::Layer> layers;
+  for (uint16_t* own = memory.data(); own < memory.data() + memory.size(); own += each) {
+    layers.push_back({&sizes, own, own + sizes.state_size(), changes.data(), changes.data()});
+  }
+  RecurrentState state(layers);
+  const int rows[] = {0, 1};
+  const auto start = Clock::now();
+  state.advance(rows, 2, /*whole=*/false);
+  return 1000 * seconds_since(start);
 }
 
 void measure() {
@@ -186,6 +202,7 @@ void measure() {
       {"with_penalty", step({0.7f, 50, 0.8f, 0.05f, 1.1f, 0})},
       {"top_p_alone", step({0.6f, 0, 0.9f, 0, 1, 0})},
       {"temperature_alone", step({1, 0, 1, 0, 1, 0})},
+      {"recurrent_state_ms", median(state_ms)},
       {"checksum_gb_per_s", checksum},
   });
   std::cout << figures.text() << "\n";

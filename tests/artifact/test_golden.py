@@ -109,6 +109,26 @@ def test_the_drafter_of_format_3_saves_steps(tmp_path):
     assert drafted["decode_steps"] == 1 < plain["decode_steps"]
 
 
+def test_the_adapters_of_format_3_and_a_save_from_before_one_was_added():
+    """The checkpoint is that of format 1. The save was made with the adapter wide."""
+    path = GOLDEN / "format3-adapters.pte"
+    expected = json.loads((GOLDEN / "format3-adapters.json").read_text())
+    for name in ("wide", "narrow"):
+        (turn,) = turns(path, "--adapter", name, "--prompt", "hello world", *FLAGS)
+        assert turn["output_ids"] == expected[name]
+    (turn,) = turns(path, "--restore", GOLDEN / "format3-adapters.chat", "--prompt", "a", *FLAGS)
+    assert turn["output_ids"] == expected["restored"] and turn["cached_tokens"] > 5
+
+
+def test_the_embedder_of_format_3_gives_the_float_models_states():
+    """The checkpoint is that of format 1."""
+    model, texts = float_model(GOLDEN / "format1-checkpoint").model, ["hello world", "the end"]
+    with llm.Session(GOLDEN / "format3-embedder.pte") as session:
+        for text, vector in zip(texts, session.embed(texts), strict=True):
+            ideal = model(torch.tensor([session.tokenize(text)])).last_hidden_state[0, -1]
+            assert sqnr((ideal / ideal.norm()).numpy(), vector) > 30
+
+
 def test_a_recipe_of_the_first_release_means_the_same(tiny_model):
     config = open_checkpoint(str(tiny_model())).config
     settings = resolve_settings(

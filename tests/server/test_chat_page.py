@@ -14,6 +14,7 @@ from paths import GOLDEN
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.ui import Select
 from server_support import connect
 from serving import serving
 
@@ -94,6 +95,25 @@ def test_a_chat_with_a_model_behind_a_key(browser):
     message = reply.choices[0].message
     assert shown[:2] == (getattr(message, "reasoning_content", None) or "", message.content or "")
     assert shown[2].startswith("12 tokens, ") and title == model.id
+
+
+def test_a_menu_chooses_the_adapter(browser):
+    flags = ["--temperature", 0, "--max-tokens", 8, "--repetition-penalty", 1.5]
+    with serving(
+        GOLDEN / "format3-embedder.pte", GOLDEN / "format3-adapters.pte", *flags
+    ) as server:
+        page, client = Page(browser, server), connect(server)
+        wait_until(lambda: page["#choice"].is_displayed())
+        Select(page["#choice"]).select_by_value("wide")
+        page.send("hello world")
+        page.wait_for_the_end()
+        messages = [{"role": "user", "content": "hello world"}]
+        wide, narrow = (
+            client.chat.completions.create(model=name, messages=messages).choices[0].message.content
+            for name in ("wide", "narrow")
+        )
+        assert page.text(".answer") == wide != narrow
+        assert len(Select(page["#choice"]).options) == 4  # with the default, and not the embedder
 
 
 def test_replies_stay_text_and_reasoning_is_folded(browser, tmp_path):

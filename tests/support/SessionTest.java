@@ -57,6 +57,10 @@ public final class SessionTest {
       session.cancel();
       thrown(IllegalStateException.class, () -> session.chat(REQUEST));
     }
+    Options adapted = new Options();
+    adapted.adapter = "sql";
+    String lacking = thrown(RunnerException.class, () -> Session.open(model, adapted)).getMessage();
+    check(lacking.contains("the adapter is 'sql'"));
     RunnerException missing = thrown(RunnerException.class, () -> Session.open(save + "?"));
     check(missing.getStatus() == RunnerException.Status.IO_ERROR);
     check(missing.getMessage().contains(TEXT));

@@ -18,7 +18,7 @@ from llm.runtime import native
 _GREEDY = {"temperature": 0, "repetition_penalty": 1}
 _IGNORED = (
     *("top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed", "stop"),
-    *("stream", "stream_options", "logprobs", "top_logprobs"),
+    *("model", "stream", "stream_options", "logprobs", "top_logprobs"),
 )
 
 

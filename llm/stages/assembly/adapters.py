@@ -16,7 +16,7 @@ from llm.simulation.adapter import Adapter
 from llm.simulation.layerwise import Simulation
 from llm.spec.layers import factor_buffer
 from llm.spec.scheme import HEAD
-from llm.stages.self_test import expected_logits
+from llm.stages.assembly.self_test import expected_logits
 
 
 def factor_records(simulation: Simulation) -> list[FactorRecord]:

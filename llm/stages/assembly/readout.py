@@ -11,7 +11,7 @@ from torch import Tensor
 from llm.artifact.manifest import ReadoutRecord
 from llm.simulation.layerwise import Simulation
 from llm.simulation.parts import load
-from llm.stages.self_test import FOLLOWING, fixed_words
+from llm.stages.assembly.self_test import FOLLOWING, fixed_words
 
 # Of a pooled state's distance from the simulation's, over its length: as for logits.
 _LEAST_LIMIT, _LIMIT_OVER_ROUNDING = 0.05, 4
