@@ -1,6 +1,6 @@
 """How a decoder's states become a text's vector, in the terms of sentence-transformers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ class SentenceModules:
     task: str = "embed"
     pooling: str = "last"
     pools_prompt: bool = True
-    dense: tuple[dict[str, Callable[[], "Tensor"]], ...] = ()  # each reads its tensors, by name
+    dense: tuple[Mapping[str, Callable[[], "Tensor"]], ...] = ()  # each reads its tensors, by name
     tanh: bool = False  # follows the last of them
     normalize: bool = True
     prompts: dict[str, str] = field(default_factory=dict)

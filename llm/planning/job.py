@@ -16,7 +16,7 @@ from llm.planning.fit import fit
 from llm.planning.plan import Plan, check_disk
 from llm.planning.recipe import Recipe
 from llm.planning.task import with_task
-from llm.spec.settings import Settings, adapter_bytes
+from llm.spec.settings import READERS, Settings, adapter_bytes
 from llm.spec.socs import Target
 
 
@@ -92,7 +92,7 @@ def _starts_with_prefix(checkpoint: Checkpoint, task: str | None) -> bool:
         from llm.text.readout import Readout
 
         tokenizer = checkpoint.tokenizer()
-    if task in ("embed", "rerank"):
+    if task in READERS:
         readout = Readout.of(checkpoint, task)
         firsts = {
             readout.ids(text, prompt)[0] for prompt in readout.record.prompts for text in "aZ"

@@ -12,7 +12,7 @@ from llm.spec import scheme as schemes
 from llm.spec.config import ModelConfig
 from llm.spec.methods import Methods
 from llm.spec.scheme import EMBEDDING, HEAD, SCHEMES, WEIGHT_FORMATS
-from llm.spec.settings import Settings, chunk_tokens, matrix_shapes, parameters
+from llm.spec.settings import READERS, Settings, chunk_tokens, matrix_shapes, parameters
 from llm.spec.socs import Soc
 
 _LARGE = 450e6  # parameters, from which 4-bit weights are the default: "0.5B" models and up
@@ -20,6 +20,7 @@ _LARGE_READER = (
     2.5e9  # for the other tasks, whose chunks wait less for the weights than a tree does
 )
 _CONTEXTS_SHARED = (512, 1024, 2048, 4096, 8192)  # docs/benchmarks.md has the cycles of each
+_CONTEXTS_READER = (256, 512, 1024, 2048)  # passages are short, and the longest sets the memory
 _CONTEXT = 1024
 _PREFILL = 128
 # A tree of 32 gives more tokens than one of 16 by more than it adds cycles: benchmarks/README.md.
@@ -98,7 +99,8 @@ def _open_layers(recipe: Recipe, scheme: str, layers: Iterable[str]) -> tuple[st
 
 def _context(recipe: Recipe, config: ModelConfig, shared_weights: bool) -> tuple[int, ...]:
     if recipe.context is None:
-        lengths = _CONTEXTS_SHARED if shared_weights else (_CONTEXT,)
+        several = _CONTEXTS_READER if recipe.task in READERS else _CONTEXTS_SHARED
+        lengths = several if shared_weights else (_CONTEXT,)
         *shorter, longest = sorted({min(length, config.max_positions) for length in lengths})
         return (*(length for length in shorter if length > (recipe.prefill or 0)), longest)
     if recipe.context[-1] > config.max_positions:
@@ -117,7 +119,7 @@ def _methods(recipe: Recipe, scheme: str) -> Methods:
     defaults["rescore_head"] = scheme == "16a4w" and WEIGHT_FORMATS[named].bits == 4
     defaults["gptq"] = scheme != "16a16w"
     defaults["rotate_mlp"] &= scheme == "16a4w"  # wider weights gain less than it costs
-    headless = {"rescore_head": False} if recipe.task in ("embed", "rerank") else {}
+    headless = {"rescore_head": False} if recipe.task in READERS else {}
     methods = Methods(**defaults | dict(recipe.methods) | headless)
     if methods.rotate_residual and not methods.fold_norms:
         raise UserError(

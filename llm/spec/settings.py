@@ -10,7 +10,8 @@ from llm.spec.scheme import EMBEDDING, HEAD, WEIGHT_FORMATS, WeightFormat
 
 T = TypeVar("T")
 
-TASKS = ("generate", "embed", "rerank")
+READERS = ("embed", "rerank")  # the tasks that write no text
+TASKS = ("generate", *READERS)
 _VERY_LONG, _SHORT_CHUNK = 8192, 64
 _FIRST_TOKENS = 16  # cost the opening step little more than one does
 

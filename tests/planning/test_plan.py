@@ -38,7 +38,8 @@ def test_a_typo_gets_a_suggestion():
 @pytest.mark.parametrize("name", shipped())
 def test_every_recipe_adapts_to_the_soc_and_the_checkpoint(name, soc):
     recipe = find_recipe(name)
-    assert (recipe.scheme == "16a4w") == bool(re.search(r"\db\b", name))  # billions
+    large = bool(re.search(r"\db\b", name))  # billions
+    assert (recipe.scheme == "16a4w") == (large and not recipe.task)  # which only a writer needs
     settings, _ = planned(replace(SMOL, layers=2), soc, recipe=recipe, scheme="16a4w")
     assert soc == "SM8650" or not any("lpbq" in format for format in settings.weights.values())
     assert len(settings.open_layers) == 14
