@@ -12,9 +12,18 @@ import torch
 from adapter_support import write_adapter
 from checkpoint_files import edit_json
 from command_support import llm as command
-from embedder_support import SIZES, ideal_scores, ideal_vectors, modules, write_embedder
+from embedder_support import (
+    SIZES,
+    ideal_scores,
+    ideal_vectors,
+    modules,
+    write_cross_encoder,
+    write_embedder,
+)
 from paths import ROOT
+from peft import LoraConfig
 from runner_support import refusal, rewritten, run, turns
+from sentence_transformers import SentenceTransformer
 from tiny import WORDS, tiny_text
 from transformers import AutoModel, AutoTokenizer
 
@@ -191,6 +200,30 @@ def test_scores_are_the_chances_of_yes_against_no(reranker_pte, tiny_model, back
             scores = [own["relevance_score"] for own in results]
             assert scores == sorted(scores, reverse=True) and np.ptp(ideal) > 0.1
             assert scores == pytest.approx([ideal[own["index"]] for own in results], abs=0.015)
+
+
+@pytest.mark.slow
+def test_a_cross_encoder_is_a_reranker_with_its_own_template_and_answers(tmp_path):
+    model, documents = write_cross_encoder(tmp_path / "model"), tiny_text(4)
+    ideal = model.predict([("who", text) for text in documents], activation_fn=torch.nn.Sigmoid())
+    pte = export(tmp_path / "model", tmp_path / "x.pte", scheme="16a16w", context=256, **SIZES)
+    with llm.Session(pte) as session:
+        scores = {own["index"]: own["relevance_score"] for own in session.rerank("who", documents)}
+    assert [scores[i] for i in range(4)] == pytest.approx(ideal, abs=0.003) and np.ptp(ideal) > 0.1
+
+
+@pytest.mark.slow
+def test_an_embedders_adapter_is_merged(source, tmp_path):
+    model = SentenceTransformer(str(source), device="cpu")
+    torch.manual_seed(0)
+    settings = {"task_type": "FEATURE_EXTRACTION", "init_lora_weights": False, "lora_alpha": 16}
+    model.add_adapter(LoraConfig(target_modules=["v_proj", "up_proj"], **settings))
+    model.save(str(tmp_path / "lora"))
+    pte = export(tmp_path / "lora", tmp_path / "x.pte", context=128, check=False, **SIZES)
+    with llm.Session(pte) as session:
+        vectors = session.embed(TEXTS)
+    assert cosines(vectors, model.encode(TEXTS)).min() > 0.999
+    assert cosines(vectors, ideal_vectors(source, TEXTS)).max() < 0.99
 
 
 def test_a_rerankers_requests(reranker_pte):

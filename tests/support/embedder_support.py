@@ -3,9 +3,10 @@
 import json
 
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
-from tiny import END_OF_TEXT, tiny_model, tiny_tokenizer
+from tiny import END_OF_TEXT, tiny_checkpoint, tiny_model, tiny_tokenizer
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -31,6 +32,20 @@ def write_embedder(folder, pooling="lasttoken", *after, bos=False, chat=False, *
     ]
     SentenceTransformer(modules=parts, prompts=PROMPTS, device="cpu", **options).save(str(folder))
     return folder
+
+
+def write_cross_encoder(folder):
+    """Its template takes the roles query and document. Returns sentence-transformers' model."""
+    tiny_checkpoint(folder, "qwen3")
+    (folder / "chat_template.jinja").write_text(
+        "{% macro said(role) %}"
+        "{{ messages | selectattr('role', 'eq', role) | map(attribute='content') | join }}"
+        "{% endmacro %}<|im_start|>user\n<Instruct>: {{ said('system') }}\n"
+        "<Query>: {{ said('query') }}\n<Document>: {{ said('document') }}<|im_end|>"
+    )
+    parts = [modules.Transformer(str(folder), transformer_task="text-generation"), LogitScore(7, 9)]
+    CrossEncoder(modules=parts, prompts=PROMPTS, default_prompt_name="query").save(str(folder))
+    return CrossEncoder(str(folder), device="cpu")
 
 
 def as_older_releases_wrote(folder):
