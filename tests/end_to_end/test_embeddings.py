@@ -79,7 +79,7 @@ def test_packed_texts_give_the_vectors_that_they_give_alone(embedder):
     for start, some in (("", texts), ("1123", texts[:10]), ("111", ["1", "2"]), ("7" * 40, "12")):
         some = [start + text for text in some]
         alone = np.stack([embedder.embed(text) for text in some])
-        assert cosines(embedder.embed(some), alone).min() > 0.99999
+        assert np.array_equal(embedder.embed(some), alone)
     assert embedder.request({"input": texts[14]})["usage"]["total_tokens"] == 128
 
 
@@ -181,6 +181,15 @@ def test_the_runner_answers_a_request_and_refuses_a_prompt(embedder, embedder_pt
     assert "send it a request with an 'input'" in refusal(embedder_pte, "--prompt", "a")
     with llm.Session(tiny_pte()) as session, pytest.raises(UserError, match="--task embed"):
         session.embed("a")
+
+
+@pytest.mark.parametrize(
+    "changes", [{"size": 65}, {"hidden": 32}, {"prompts": {}}, {"end_ids": [512]}, {"epsilon": 0}]
+)
+def test_a_damaged_readout_is_refused(embedder_pte, tmp_path, changes):
+    readout = read_trailer(embedder_pte)["program"]["readout"] | changes
+    path = rewritten(embedder_pte, tmp_path / "x.pte", program={"readout": readout})
+    assert "is damaged" in refusal(path, "--self-test")
 
 
 def test_the_self_test_finds_a_wrong_table(embedder_pte, tmp_path):

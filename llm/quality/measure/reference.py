@@ -1,6 +1,7 @@
 """The float32 model that everything is compared with, run one layer at a time."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ from llm.model.walk import Weights, run_block, run_layers
 from llm.simulation.model import Model
 
 _Layer = Callable[[Tensor, Any], tuple[Tensor, Any]]
+
+# It advises installing kernels for a GPU, which the reference has no use for.
+logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
 
 
 class Reference:

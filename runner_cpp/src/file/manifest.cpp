@@ -195,6 +195,18 @@ Readout parse_readout(const Json& json, const Manifest& manifest) {
   return out;
 }
 
+// Each step must hold more of a text than the one before, and fill its context.
+void order_for_readout(Manifest& out) {
+  std::sort(out.steps.begin(), out.steps.end(),
+            [](const Step& a, const Step& b) { return a.context < b.context; });
+  int slots = 0;
+  for (const Step& step : out.steps) {
+    require(step.slots > std::exchange(slots, step.slots) && slots + step.tokens == step.context,
+            "the steps do not fit a readout");
+  }
+  require(out.heads.empty() && out.recurrent.empty(), "a readout has a head or a recurrent layer");
+}
+
 void parse_program(const Json& json, Manifest& out) {
   out.cache = list(json["cache"], parse_cache_entry);
   require(out.cache.size() <= kMaxCacheEntries, "the cache has too many entries");
@@ -222,13 +234,7 @@ void parse_program(const Json& json, Manifest& out) {
   out.heads = list(json["heads"], parse_head);
   std::stable_sort(out.heads.begin(), out.heads.end(),
                    [](const Head& a, const Head& b) { return a.tokens < b.tokens; });
-  if (out.readout) {
-    const auto fills = [](const Step& step) { return step.slots + step.tokens == step.context; };
-    require(std::all_of(out.steps.begin(), out.steps.end(), fills) && out.heads.empty() &&
-                out.recurrent.empty(),
-            "the steps do not fit a readout");
-    return;
-  }
+  if (out.readout) return order_for_readout(out);
   require(!out.heads.empty() && out.heads[0].tokens == 1, "there is no head for one token");
 }
 

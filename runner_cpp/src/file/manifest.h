@@ -194,7 +194,7 @@ struct Manifest {
   std::optional<Rescoring> rescoring;
   std::optional<DrafterWeights> drafter;
   std::optional<Readout> readout;
-  std::vector<Step> steps;  // by tokens, then by context
+  std::vector<Step> steps;  // by tokens, then by context; for a readout, by context alone
   std::vector<Head> heads;  // by tokens; the first takes one. A readout has none
   // For a first token other than the prefix. It has no mask and no slots. It takes one token,
   // but for a readout, where each of its rows starts a text.

@@ -13,10 +13,9 @@ constexpr size_t kMaxTexts = 2048;  // as OpenAI's limit
 constexpr size_t kAll = SIZE_MAX;
 constexpr char kSee[] = "see docs/embeddings.md for the format";
 
-std::vector<const Step*> by_context(const Manifest& manifest) {
+std::vector<const Step*> all_steps(const Manifest& manifest) {
   std::vector<const Step*> steps;
   for (const Step& step : manifest.steps) steps.push_back(&step);
-  std::sort(steps.begin(), steps.end(), [](auto a, auto b) { return a->context < b->context; });
   return steps;
 }
 
@@ -64,7 +63,7 @@ Reader::Reader(const Model& model, Program& program, const qnn_llama_options& op
     : manifest_(model.manifest),
       readout_(*manifest_.readout),
       tokenizer_(*model.tokenizer),
-      steps_(by_context(manifest_)),
+      steps_(all_steps(manifest_)),
       context_(std::min({steps_.back()->context, readout_.max_tokens,
                          options.context > 0 ? options.context : INT32_MAX})),
       truncates_(options.auto_truncation),

@@ -9,6 +9,18 @@
 namespace qnn_llama {
 namespace {
 
+struct Task {
+  const char* name;
+  const char* keys;  // of its requests
+};
+constexpr Task kGenerate{"generate", "'messages' or a 'prompt'"}, kEmbed{"embed", "an 'input'"},
+    kRerank{"rerank", "a 'query' and 'documents'"};
+
+const Task& task_of(const std::string& endpoint) {
+  if (endpoint == "embeddings") return kEmbed;
+  return endpoint == "rerank" ? kRerank : kGenerate;
+}
+
 // The endpoint that a request names, or else the one that its keys suggest.
 std::string take_endpoint(Json& json, const Manifest& manifest) {
   if (!json.is_object()) Fields::refuse("", "is not a JSON object");
@@ -18,8 +30,8 @@ std::string take_endpoint(Json& json, const Manifest& manifest) {
     return endpoint;
   }
   if (json.find("messages")) return "chat/completions";
-  if (json.find("query")) return "rerank";
   if (json.find("input")) return manifest.readout ? "embeddings" : "responses";
+  if (json.find("query") && !json.find("prompt")) return "rerank";
   return json.find("prompt") ? "completions" : "chat/completions";
 }
 
@@ -48,17 +60,13 @@ std::string Session::complete(std::string_view text, const ChunkCallback& on_chu
 
 void Session::require_task(const std::string& endpoint) const {
   const std::optional<Readout>& readout = model_->manifest.readout;
-  const std::string own = !readout ? "generate" : readout->reranks ? "rerank" : "embed";
-  const std::string wanted = endpoint == "rerank"       ? endpoint
-                             : endpoint == "embeddings" ? "embed"
-                                                        : "generate";
-  if (own != wanted) {
-    const char* key = own == "generate" ? "'messages' or a 'prompt'"
-                      : own == "embed"  ? "an 'input'"
-                                        : "a 'query' and 'documents'";
-    throw Error(Code::kInvalidArgument,
-                cat(model_->manifest.name, " was exported to ", own, ", and cannot ", wanted),
-                cat("send it a request with ", key, ", or export a model with --task ", wanted));
+  const Task& own = !readout ? kGenerate : readout->reranks ? kRerank : kEmbed;
+  const Task& wanted = task_of(endpoint);
+  if (&own != &wanted) {
+    throw Error(
+        Code::kInvalidArgument,
+        cat(model_->manifest.name, " was exported to ", own.name, ", and cannot ", wanted.name),
+        cat("send it a request with ", own.keys, ", or export a model with --task ", wanted.name));
   }
   if (readout && !reader_) Fields::refuse("", "needs the graphs", "leave out --tokenize");
 }
