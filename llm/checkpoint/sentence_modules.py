@@ -17,6 +17,7 @@ class SentenceModules:
     pools_prompt: bool = True
     dense: tuple[Mapping[str, Callable[[], "Tensor"]], ...] = ()  # each reads its tensors, by name
     tanh: bool = False  # follows the last of them
+    size: int | None = None  # only the first so many dimensions are kept
     normalize: bool = True
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str = ""

@@ -70,6 +70,8 @@ class Readout:
         checkpoint, config = self.checkpoint, self.checkpoint.config
         if self.record.task == "rerank":
             ids = self.modules.answers or _answers(checkpoint.tokenizer())
+            if len({i for i in ids if 0 <= i < config.vocab}) < 2:
+                raise UserError(f"{checkpoint.source} lacks two tokens for yes and for no")
             yes, no = (checkpoint.head(slice(i, i + 1)) for i in ids)
             return yes - no, torch.zeros(1)
         matrix = torch.eye(config.hidden) / config.multipliers.logits
@@ -80,7 +82,7 @@ class Readout:
                 raise UserError(f"a dense layer of {checkpoint.source} does not fit its input")
             added = layer["linear.bias"]() if "linear.bias" in layer else 0
             matrix, bias = weight @ matrix, weight @ bias + added
-        return matrix, bias
+        return matrix[: self.modules.size], bias[: self.modules.size]
 
     def pool(self, normed: Tensor, prompt: str = "") -> Tensor:
         """Of one text's states, `[tokens, hidden]`."""

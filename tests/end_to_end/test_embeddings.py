@@ -102,7 +102,11 @@ def test_short_texts_share_their_steps(embedder):
             [lambda: modules.Dense(64, 24), modules.Normalize],
             {"max_seq_length": 40},
         ),
-        ("lasttoken", [lambda: modules.Dense(64, 80, False, torch.nn.Identity())], {"chat": True}),
+        (
+            "lasttoken",
+            [lambda: modules.Dense(64, 80, False, torch.nn.Identity())],
+            {"chat": True, "truncate_dim": 70},
+        ),
     ],
 )
 def test_the_checkpoints_modules_are_followed(tmp_path, pooling, after, options):

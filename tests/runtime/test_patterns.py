@@ -208,7 +208,7 @@ FORMATS = {
     "iri-reference": (["é/한"], ["é 한"]),
     "uri-template": (["a/{b}{?c,d*}{e:3}"], ["a/{", "{}", "{a b}"]),
     "json-pointer": (["", "/a~0/~1"], ["a", "/~2"]),
-    "relative-json-pointer": (["0#", "12/a"], ["/a", "01"]),
+    "relative-json-pointer": (["0#", "12/a", "10"], ["/a", "01"]),
     "byte": (["", "YQ==", "YWI=", "YWJj"], ["Y", "YQ=", "a b="]),
     "currency": (["anything at all"], []),
 }

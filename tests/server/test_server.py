@@ -233,7 +233,7 @@ def test_errors_have_openais_shape(server):
         assert refusal(send(server, body)) == (400, None)
     assert refusal(send(server, SHORT, "/v1/completions")) == (400, None)
     assert refusal(send(server)) == (405, None)
-    assert refusal(send(server, route="/v1/embeddings")) == (404, None)
+    assert refusal(send(server, route="/v1/moderations")) == (404, None)
     assert "POST /v1/responses" in answer(send(server, route="/v1"))[1]["error"]["message"]
     assert refusal(send(server, route="/v1/models/other")) == (404, "model_not_found")
 

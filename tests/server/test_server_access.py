@@ -62,7 +62,7 @@ def check_cors(server):
     assert ask("POST", route, body=json.dumps(SHORT), **key) == (200, APP)
     assert ask("POST", route, "app://other.example", json.dumps(SHORT), **key) == (403, None)
     assert ask("POST", "/tokenize", body='{"prompt": ""}') == (401, APP)
-    assert ask("GET", "/v1/embeddings", **key) == (404, APP)
+    assert ask("GET", "/v1/moderations", **key) == (404, APP)
 
 
 def test_a_key_from_the_environment_a_named_origin_and_ctrl_c(tool_pte):

@@ -6,6 +6,7 @@ import numpy as np
 import openai
 import pytest
 from command_support import llm as command
+from devices import sshd
 from langchain_openai import OpenAIEmbeddings
 from server_support import answer, connect, refusal, send
 from serving import serving
@@ -68,6 +69,18 @@ def test_reranking(server, reranker_pte, route):
         expected = session.rerank("a", TEXTS[:2])
     status, body = answer(send(server, {"query": "a", "documents": TEXTS[:2]}, route))
     assert (status, body["results"]) == (200, expected)
+
+
+def test_a_board_serves_several_files(embedder_pte, tiny_pte, tmp_path, monkeypatch):
+    with llm.Session(embedder_pte) as embedder, llm.Session(tiny_pte()) as model:
+        vectors, ids = embedder.embed(TEXTS), model.chat(**CHAT)["runner"]["output_ids"]
+    with (
+        sshd(tmp_path, monkeypatch) as url,
+        serving(tiny_pte(), embedder_pte, "--device", url) as server,
+    ):
+        done = connect(server).embeddings.create(model="embedder", input=TEXTS)
+        assert np.array_equal([item.embedding for item in done.data], vectors)
+        assert answer(send(server, CHAT))[1]["runner"]["output_ids"] == ids
 
 
 def test_of_two_that_write_text_a_request_names_one(tiny_pte):

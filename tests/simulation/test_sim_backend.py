@@ -115,7 +115,7 @@ def test_sessions_share_one_simulation_and_run_at_once(tiny_pte):
     ("failure", "words"), [(MemoryError("full"), "MemoryError: full"), (SystemExit, "interrupted")]
 )
 def test_a_failure_in_python_ends_only_the_turn(session, monkeypatch, failure, words):
-    def fail(*_):
+    def fail(*_, **__):
         raise failure
 
     expected = session.generate(IDS[:8], max_tokens=4, **GREEDY).output_ids

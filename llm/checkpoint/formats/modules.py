@@ -54,6 +54,7 @@ def _with_text_settings(store: Store, found: SentenceModules) -> SentenceModules
     most = own.get("max_seq_length", tokenizers_own)
     return replace(
         found,
+        size=model.count("truncate_dim") if model.get("truncate_dim") else None,
         prompts=texts,
         default_prompt=texts.get(str(model.get("default_prompt_name")), ""),
         max_tokens=most if type(most) is int and 0 < most < 2**31 else None,

@@ -1,4 +1,4 @@
-// IEEE 754's 16-bit floats. Loops over these become vector code.
+// IEEE 754's 16-bit floats. For ARM, clang makes vector code of loops over these.
 #pragma once
 
 #include <algorithm>

@@ -105,7 +105,8 @@ std::map<std::string_view, Format> all_formats() {
       {"iri-reference", {uri(true, kBeyondAscii)}},
       {"uri-template", {uri_template()}},
       {"json-pointer", {pointer}},
-      {"relative-json-pointer", {cat("(0|[1-9]\\d*)(#|", pointer, ")")}},
+      // Python's jsonschema rejects a 0 anywhere before the last digit. No document is that deep.
+      {"relative-json-pointer", {cat("(0|[1-9]+0?)(#|", pointer, ")")}},
       {"byte", {cat("(", base64, "{4})*(", base64, "{2}==|", base64, "{3}=)?")}},
   };
   // pydantic's own names.
