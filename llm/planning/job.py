@@ -36,7 +36,8 @@ class Job:
     def writing(self) -> Iterator[None]:
         """For writing `output`, which another export may have written since this one's plan."""
         with locked(self.output.parent):
-            other = _other_build(self.output, self.checkpoint.source, self.target)
+            source, task = self.checkpoint.source, self.settings.task
+            other = _other_build(self.output, source, task, self.target)
             if other and other != self.replaces:
                 raise UserError(
                     f"{self.output} now holds {other}, which was written while this export ran",
@@ -55,12 +56,12 @@ def plan_job(
     checkpoint = open_checkpoint(recipe.source)
     files = tuple(path.absolute() for path in calibration)
     require_utf8(checkpoint.source, *files, *recipe.plugins)
-    if other := _other_build(output, checkpoint.source, target):
+    recipe = with_task(recipe, checkpoint)
+    if other := _other_build(output, checkpoint.source, recipe.task, target):
         if not named:
             fix = f"name another file with -o, or replace this one with -o {output}"
             raise UserError(f"{output} already holds {other}", fix)
         console.warn(f"{output} holds {other}, which this export will replace")
-    recipe = with_task(recipe, checkpoint)
     if _starts_with_prefix(checkpoint, recipe.task):
         recipe = replace(recipe, raw_text=False)
     adapters = open_adapters(recipe.adapters, checkpoint, recipe.name)
@@ -101,8 +102,8 @@ def _starts_with_prefix(checkpoint: Checkpoint, task: str | None) -> bool:
     return (bos := bos_id(tokenizer)) is not None and bos == prefix_id(tokenizer)
 
 
-def _other_build(path: Path, source: str, target: Target) -> str | None:
-    """What `path` holds, unless that is nothing, or this model for this target."""
+def _other_build(path: Path, source: str, task: str | None, target: Target) -> str | None:
+    """What `path` holds, unless that is nothing, or this model for this task and target."""
     if not path.exists():
         return None
     try:
@@ -113,7 +114,8 @@ def _other_build(path: Path, source: str, target: Target) -> str | None:
         target.soc.name,
         target.shared_weights,
     )
-    if same_target and old.model.source == source:
+    if same_target and (old.model.source, old.recipe.task) == (source, task):
         return None
+    purpose = "" if old.recipe.task == task else f", made to {old.recipe.task}"
     kind = "an emulator" if old.target.emulator else "a device"
-    return f"{kind} build of {old.model.source} for {old.target.soc}"
+    return f"{kind} build of {old.model.source} for {old.target.soc}{purpose}"

@@ -16,9 +16,7 @@ from llm.spec.settings import READERS, Settings, chunk_tokens, matrix_shapes, pa
 from llm.spec.socs import Soc
 
 _LARGE = 450e6  # parameters, from which 4-bit weights are the default: "0.5B" models and up
-_LARGE_READER = (
-    2.5e9  # for the other tasks, whose chunks wait less for the weights than a tree does
-)
+_LARGE_READER = 2.5e9  # for the other tasks, whose chunks gain less from narrow weights
 _CONTEXTS_SHARED = (512, 1024, 2048, 4096, 8192)  # docs/benchmarks.md has the cycles of each
 _CONTEXTS_READER = (256, 512, 1024, 2048)  # passages are short, and the longest sets the memory
 _CONTEXT = 1024

@@ -274,6 +274,13 @@ def test_eval_and_a_pack(embedder_pte, reranker_pte, tmp_path, monkeypatch):
         assert session.embed("a").shape == (64,)
 
 
+def test_an_embedder_does_not_replace_the_chat_build(tiny_pte, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(tiny_pte(), f"{tiny_model().name}.pte")
+    with pytest.raises(UserError, match=r"already holds .* made to generate"):
+        export(tiny_model(), task="embed", **SIZES)
+
+
 def test_what_cannot_be_followed_is_refused_before_the_work(source, tiny_model, tmp_path):
     def refused(why, model, **options):
         with pytest.raises(UserError, match=why):
