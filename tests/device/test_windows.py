@@ -152,8 +152,13 @@ def test_a_closed_pipe_ends_it_quietly(wine, bundle):
     flags = ["--model", GOLDEN / "format2.pte", "--request", "-", "--json", "--heartbeat", 20]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with wine.start(bundle / "qnn_llama_runner.exe", *flags, **pipes) as process:
-        process.stdout.close()
-        assert process.wait(60) == 141 and b"error" not in process.stderr.read()
+        try:
+            # Wine's own TerminateProcess can deadlock while another thread loads a library.
+            assert any(b"loaded in" in line for line in process.stderr)
+            process.stdout.close()
+            assert process.wait(60) == 141 and b"error" not in process.stderr.read()
+        finally:
+            process.kill()
 
 
 def test_the_console_reads_and_shows_unicode(wine, bundle):
