@@ -59,7 +59,9 @@ class Wine:
 @contextlib.contextmanager
 def started_wine(prefix):
     """Its server stays up meanwhile, which saves seconds for each program."""
-    require(shutil.which("wine") and shutil.which("wineserver"), "wine and wine64")
+    require(
+        shutil.which("wine") and shutil.which("wineserver"), "wine, wine64 and wine64-preloader"
+    )
     prefix.mkdir(exist_ok=True)
     wine = Wine(prefix)
     quiet = {"env": wine.environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
