@@ -4,11 +4,13 @@ It neither quantizes nor compiles, so an adapter must fit the file's ranks and r
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import llm.base.exporter_only  # noqa: F401
-from llm.artifact.manifest import read_manifest
+from llm.artifact import replacing
+from llm.artifact.container import read_identity
+from llm.artifact.manifest import Manifest, read_manifest
 from llm.base import cache, cli, console, files, noise
 from llm.base.plugins import load_plugins
 from llm.errors import UserError
@@ -27,13 +29,15 @@ def adapt(
 ) -> Path:
     """Does what the command does, and returns the file's path. The default `output` is `pte`."""
     path, output = Path(pte), Path(output or pte)
-    manifest = read_manifest(path, verify=True)
+    identity, manifest = read_identity(path), read_manifest(path, verify=True)
     files.require_writable(output, "-o", ".pte")
     if not manifest.recipe.adapter_ranks:
         raise UserError(
             f"the graphs of {path} take no adapter",
             "export the model with --adapter NAME=PATH; further ones can then be added",
         )
+    build = _build(manifest, adapters)
+    other = replacing.announce(output, build, named=True)
     with cache.in_use():
         with noise.importing():
             from llm.planning.adapters import open_adapters
@@ -51,12 +55,24 @@ def adapt(
         simulation = simulate(path, manifest, model)
         simulation = simulation.with_weights(add_adapters(simulation.quantized))
         figures = require_fit(simulation)
-        with console.busy("assemble"):
+        with console.busy("assemble"), replacing.writing(output, build, other):
+            if read_identity(path) != identity:
+                raise UserError(
+                    f"{path} was written again while this command ran",
+                    "run it again; finished work is kept",
+                )
             write_with_adapters(path, simulation, figures, output)
     console.say(
         f"wrote      {output}, with the adapters {', '.join(simulation.quantized.adapters)}"
     )
     return output
+
+
+def _build(manifest: Manifest, added: Iterable[str]) -> replacing.Build:
+    kept = {own.name: own.fingerprint for own in manifest.program.adapters}
+    settings, soc = manifest.recipe, (manifest.target.soc, manifest.target.shared_weights)
+    adapters = kept | dict.fromkeys(added)
+    return replacing.Build(manifest.model.source, settings.task, *soc, adapters, settings)
 
 
 def main() -> int:

@@ -1,16 +1,15 @@
 """From what the user asked for to a checked plan, before any weight is read."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from llm.artifact.manifest import read_manifest
+from llm.artifact import replacing
 from llm.base import console, noise
-from llm.base.files import locked, require_utf8, require_writable
+from llm.base.files import require_utf8, require_writable
 from llm.checkpoint import Checkpoint, open_checkpoint
 from llm.checkpoint.formats.lora import LoraCheckpoint
-from llm.errors import UserError
 from llm.planning.adapters import needed_ranks, open_adapters
 from llm.planning.fit import fit
 from llm.planning.plan import Plan, check_disk
@@ -32,18 +31,9 @@ class Job:
     replaces: str | None = None  # another build in `output`, of which the user has been warned
     adapters: Mapping[str, LoraCheckpoint] = field(default_factory=dict)
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """For writing `output`, which another export may have written since this one's plan."""
-        with locked(self.output.parent):
-            source, task = self.checkpoint.source, self.settings.task
-            other = _other_build(self.output, source, task, self.target)
-            if other and other != self.replaces:
-                raise UserError(
-                    f"{self.output} now holds {other}, which was written while this export ran",
-                    "run it again with -o and another name; finished work is kept",
-                )
-            yield
+    def writing(self) -> AbstractContextManager[None]:
+        build = _build(self.checkpoint, self.settings.task, self.target, self.adapters)
+        return replacing.writing(self.output, build, self.replaces)
 
 
 def plan_job(
@@ -57,11 +47,8 @@ def plan_job(
     files = tuple(path.absolute() for path in calibration)
     require_utf8(checkpoint.source, *files, *recipe.plugins)
     recipe = with_task(recipe, checkpoint)
-    if other := _other_build(output, checkpoint.source, recipe.task, target):
-        if not named:
-            fix = f"name another file with -o, or replace this one with -o {output}"
-            raise UserError(f"{output} already holds {other}", fix)
-        console.warn(f"{output} holds {other}, which this export will replace")
+    build = _build(checkpoint, recipe.task, target, recipe.adapters)
+    other = replacing.announce(output, build, named)
     if _starts_with_prefix(checkpoint, recipe.task):
         recipe = replace(recipe, raw_text=False)
     adapters = open_adapters(recipe.adapters, checkpoint, recipe.name)
@@ -102,20 +89,8 @@ def _starts_with_prefix(checkpoint: Checkpoint, task: str | None) -> bool:
     return (bos := bos_id(tokenizer)) is not None and bos == prefix_id(tokenizer)
 
 
-def _other_build(path: Path, source: str, task: str | None, target: Target) -> str | None:
-    """What `path` holds, unless that is nothing, or this model for this task and target."""
-    if not path.exists():
-        return None
-    try:
-        old = read_manifest(path)
-    except UserError:
-        return "something that this release cannot read"
-    same_target = (old.target.soc, old.target.shared_weights) == (
-        target.soc.name,
-        target.shared_weights,
-    )
-    if same_target and (old.model.source, old.recipe.task) == (source, task):
-        return None
-    purpose = "" if old.recipe.task == task else f", made to {old.recipe.task}"
-    kind = "an emulator" if old.target.emulator else "a device"
-    return f"{kind} build of {old.model.source} for {old.target.soc}{purpose}"
+def _build(
+    checkpoint: Checkpoint, task: str | None, target: Target, adapters: Iterable[str]
+) -> replacing.Build:
+    soc = target.soc.name, target.shared_weights
+    return replacing.Build(checkpoint.source, task, *soc, dict.fromkeys(adapters))

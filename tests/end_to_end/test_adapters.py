@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import chdir
 
 import pytest
 from adapter_support import ADAPTERS, SIZES, peft_logits, write_adapter
@@ -191,6 +192,42 @@ def test_a_further_adapter_is_added_without_compiling(pte, base, folder, tmp_pat
         assert agreement(session, base, later, CHAT) > 30
         with pytest.raises(UserError, match="saved from another model or export"):
             session.restore(tmp_path / "chat")
+
+
+def test_no_other_build_is_replaced_without_a_word(pte, base, folder, tmp_path, capsys):
+    def warnings(name, output):
+        adapt(pte, {name: folder / "narrow"}, output)
+        return [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+
+    output = rewritten(pte, tmp_path / "y.pte", target={"soc": "SM8650"}, recipe={"prefill": 64})
+    assert "for SM8650, with other settings, which this" in warnings("first", output)[0]
+    assert not warnings("first", output)
+    assert "for SA8255, with the adapter first, which this" in warnings("second", output)[0]
+    output.rename(tmp_path / f"{base.name}.pte")
+    with chdir(tmp_path), pytest.raises(UserError, match=r"holds .* the adapters narrow, second"):
+        export(base, emulator=True, adapters={"wide": folder / "narrow"}, **SIZES)
+
+
+@pytest.mark.parametrize(
+    ("output", "change", "why"),
+    [
+        ("y.pte", {"target": {"soc": "SM8650"}}, r"y\.pte now holds .* for SM8650"),
+        ("x.pte", {"origin": {"kit_version": "0"}}, r"x\.pte was written again while"),
+    ],
+)
+def test_a_file_that_is_written_meanwhile_is_kept(
+    pte, base, folder, tmp_path, monkeypatch, output, change, why
+):
+    path, other = shutil.copy(pte, tmp_path / "x.pte"), rewritten(pte, tmp_path / "z.pte", **change)
+
+    def while_another_command_ends(_):
+        shutil.copy(other, tmp_path / output)
+        return {}
+
+    monkeypatch.setattr("llm.quality.adapter_fit.require_fit", while_another_command_ends)
+    with pytest.raises(UserError, match=why):
+        adapt(path, {"a": folder / "narrow"}, tmp_path / output, checkpoint=base)
+    assert (tmp_path / output).read_bytes() == other.read_bytes()
 
 
 @pytest.mark.parametrize(
