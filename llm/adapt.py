@@ -1,6 +1,7 @@
 """Adds LoRA adapters to a .pte that was exported with --adapter, or replaces those of their names.
 
-It neither quantizes nor compiles, so an adapter must fit the file's ranks and ranges.
+It compiles nothing, so an adapter must fit the file's ranks and ranges. It quantizes again only if
+the file's weights are neither in its pack nor in the cache.
 """
 
 import os

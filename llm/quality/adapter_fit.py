@@ -18,8 +18,7 @@ _ALIKE = 2  # times the base model's KL; beyond that, the ranges are searched fo
 
 def _misfit(name: str, why: str) -> UserError:
     return UserError(
-        f"the adapter {name} does not fit the file: {why}",
-        "export again with all the adapters; the cache still has the base model's weights",
+        f"the adapter {name} does not fit the file: {why}", "export again with all the adapters"
     )
 
 

@@ -194,6 +194,16 @@ def test_a_further_adapter_is_added_without_compiling(pte, base, folder, tmp_pat
             session.restore(tmp_path / "chat")
 
 
+def test_with_an_empty_cache_the_help_and_the_advice_hold(pte, base, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("LLM_CACHE_DIR", str(tmp_path / "empty"))
+    with pytest.raises(UserError, match="does not fit") as misfit:
+        adapt(pte, {"a": write_adapter(base, tmp_path / "a", r=9)}, tmp_path / "y.pte")
+    assert "cache" not in str(misfit.value)
+    adapt(pte, {"a": pte.parent / "narrow"}, tmp_path / "y.pte")
+    assert "quantizing again" in capsys.readouterr().err
+    assert "quantizes again" in llm.adapt.__doc__
+
+
 def test_no_other_build_is_replaced_without_a_word(pte, base, folder, tmp_path, capsys):
     def warnings(name, output):
         adapt(pte, {name: folder / "narrow"}, output)
