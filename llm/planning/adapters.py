@@ -32,13 +32,17 @@ def open_adapters(
         opened[name] = lora = open_adapter(source, base)
         require_utf8(lora.source)
         lora.layer_ranks()  # which refuses what cannot be switched
-        own, usual = lora.tokenizer(), base.tokenizer()
-        if (own.chat_template, own.get_vocab()) != (usual.chat_template, usual.get_vocab()):
+        if _text_traits(lora) != _text_traits(base):
             warn(
                 f"the adapter {name} has a tokenizer or chat template of its own, and a file has "
                 "only the base model's. To use the adapter's, export it as the model"
             )
     return opened
+
+
+def _text_traits(checkpoint: Checkpoint) -> tuple[object, ...]:
+    own = checkpoint.tokenizer()
+    return own.chat_template, own.get_vocab(), own.bos_token, own.eos_token
 
 
 def needed_ranks(adapters: Iterable[LoraCheckpoint]) -> dict[str, int]:

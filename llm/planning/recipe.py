@@ -148,7 +148,8 @@ def _checked(key: str, value: Any, where: str) -> Any:
         require(type(value) is bool, "true or false")
     elif key == "adapters":
         sound = type(value) is dict and all_are([*value, *value.values()], str)
-        require(sound and "\0" not in "".join(value.values()), "a table of names and folders")
+        expected = "a table of names and folders (put a name with a dot in quotes)"
+        require(sound and "\0" not in "".join(value.values()), expected)
     elif key == "methods":
         require(type(value) is dict and all_are(value.values(), bool), "a table of true or false")
         _known(value, [f.name for f in fields(Methods)], "method", where)

@@ -2,22 +2,26 @@
 
 import json
 import shutil
+import sys
 from contextlib import chdir
+from pathlib import Path
 
 import pytest
 from adapter_support import ADAPTERS, SIZES, peft_logits, write_adapter
 from command_support import llm as command
 from eval_support import evaluated
 from runner_support import refusal, rewritten, sqnr, turns
-from tiny import START_OF_TURN, tiny_text
+from tiny import START_OF_TURN, tiny_text, tiny_tokenizer
 
 import llm
 from llm.adapt import adapt
 from llm.artifact.container import read_trailer
+from llm.checkpoint import open_checkpoint
 from llm.errors import UserError
 from llm.export import export
 from llm.info import info
 from llm.pack import pack
+from llm.planning.adapters import open_adapters
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -255,6 +259,48 @@ def test_an_adapter_that_does_not_fit_is_refused(pte, base, tmp_path, settings, 
     with pytest.raises(UserError, match=why):
         adapt(path, {"a": write_adapter(base, tmp_path / "a", **settings)}, checkpoint=base)
     assert path.read_bytes() == pte.read_bytes()
+
+
+@pytest.mark.parametrize("change", [None, "template", "token", "eos", "only a template"])
+def test_an_adapters_own_tokenizer_or_template_gets_a_warning(
+    folder, base, tmp_path, capsys, change
+):
+    own, tokenizer = shutil.copytree(folder / "narrow", tmp_path / "a"), tiny_tokenizer()
+    if change == "template":
+        tokenizer.chat_template += "!"
+    elif change == "token":
+        tokenizer.add_tokens(["<sql>"])
+    elif change == "eos":
+        tokenizer.eos_token = "<|endoftext|>"
+    if change == "only a template":
+        (own / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    else:
+        tokenizer.save_pretrained(own)  # as trainers do, whether or not they have changed it
+    open_adapters({"a": str(own)}, open_checkpoint(str(base)), base.name)
+    assert ("warning: the adapter a has a tokenizer" in capsys.readouterr().err) == bool(change)
+
+
+def test_a_recipe_names_adapters_and_the_flag_adds_to_them(folder, base, tmp_path, monkeypatch):
+    def planned(table, **adapters):
+        (recipe := tmp_path / "mine.toml").write_text(f'source = "{base}"\n[adapters]\n{table}')
+        with pytest.raises(SystemExit) as stop:
+            export(recipe, tmp_path / "x.pte", emulator=True, adapters=adapters, **SIZES)
+        job = stop.value.code
+        found = {name: Path(own.source).name for name, own in job.adapters.items()}
+        return found, max(job.settings.adapter_ranks.values())
+
+    monkeypatch.setattr("llm.stages.order.run_stages", lambda job, *_: sys.exit(job))
+    shutil.copytree(folder / "narrow", tmp_path / "beside")
+    table, wide = 'a = "beside"\n"v1.5" = "./beside"', folder / "wide"
+    assert planned(table) == ({"a": "beside", "v1.5": "beside"}, 3)
+    assert planned(table, a=wide, b=wide) == ({"a": "wide", "v1.5": "beside", "b": "wide"}, 8)
+    for table, why in [
+        ("a = 1", "adapters must be a table of names and folders"),
+        ('v1.5 = "beside"', "a name with a dot in quotes"),
+        ('a = "./gone"', "is no file or folder"),
+    ]:
+        with pytest.raises(UserError, match=why):
+            planned(table)
 
 
 def test_bad_adapters_are_refused_before_the_work(folder, base, tiny_model, tiny_pte, tmp_path):
