@@ -9,7 +9,7 @@ import json
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -128,7 +128,7 @@ class Session:
         if isinstance(texts, str):
             return self.embed([texts], **request)[0]
         rows: list[bytes] = []
-        for some in _batches(texts):
+        for some in c_api.batches(texts):
             own = {"endpoint": "embeddings", "input": some, "encoding_format": "base64"}
             rows += (base64.b64decode(x["embedding"]) for x in self.request(request | own)["data"])
         return np.stack([np.frombuffer(row, np.float32) for row in rows])
@@ -328,19 +328,6 @@ class Session:
             self._generating -= 1
         if callbacks.failure is not None:
             raise callbacks.failure
-
-
-def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
-    """Each within a request's limits, even if JSON spells every character in six bytes."""
-    batch: list[str] = []
-    size = 0
-    for text in texts:
-        size += len(text)
-        if batch and (len(batch) == 2048 or size > 2**19):
-            yield batch
-            batch, size = [], len(text)
-        batch.append(text)
-    yield batch
 
 
 def _backend(

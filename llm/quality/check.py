@@ -36,6 +36,14 @@ def against_float(simulation: Simulation, windows: Sequence[Window]) -> dict[str
     return {key: result[key] for key in (*Figures.__annotations__, "files")}
 
 
+def against_htp(simulation: Simulation, soc: Soc, windows: Sequence[Window]) -> float:
+    agreement = check_lowering(simulation, soc, windows[-1].ids)
+    console.say(
+        f"lowering   the extreme layers follow the simulation, to {agreement:.1f} dB or more"
+    )
+    return agreement
+
+
 def measure(simulation: Simulation, soc: Soc) -> Accuracy:
     """Only a failure costs the search for its cause."""
     model = simulation.quantized.model
@@ -47,11 +55,8 @@ def measure(simulation: Simulation, soc: Soc) -> Accuracy:
     accuracy |= {"adapters": adapted} if adapted else {}
     furthest, kl = _furthest(accuracy)
     accuracy |= {"max_kl": limit, "passed": kl <= limit}
-    on_htp = simulation.with_adapter(next(iter(adapted), None))  # zeros would test no factor
-    agreement = accuracy["lowering_db"] = check_lowering(on_htp, soc, windows[-1].ids)
-    console.say(
-        f"lowering   the extreme layers follow the simulation, to {agreement:.1f} dB or more"
-    )
+    on_htp = simulation.with_adapter(simulation.quantized.tested_adapter)
+    accuracy["lowering_db"] = against_htp(on_htp, soc, windows)
     if model.config.recurrent_layers:
         worst = state.check_state(on_htp, soc, [i for window in windows for i in window.ids[1:]])
         accuracy["state_db"] = worst

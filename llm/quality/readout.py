@@ -12,11 +12,11 @@ from llm.artifact.figures import vectors_line
 from llm.artifact.manifest import Manifest, VectorFigures
 from llm.base import console
 from llm.errors import UserError
-from llm.quality.check import check_windows
-from llm.quality.diagnose.lowering import check_lowering
+from llm.quality.check import against_htp, check_windows
 from llm.quality.evaluate import open_build, open_htp
 from llm.quality.measure.vectors import float_results, read_passages, vector_figures
 from llm.quality.options import TOKENS, Options
+from llm.runtime.c_api import batches
 from llm.simulation.layerwise import Simulation
 from llm.simulation.model import Model
 from llm.spec.socs import Soc
@@ -31,24 +31,17 @@ _LIMITS = {
     "8a8w": (0.95, 0.1),
     "16a4w": (0.9, 0.15),
 }
-_MOST_TEXTS = 1024  # in a request
 
 
 def measure(simulation: Simulation, soc: Soc) -> VectorFigures:
     model = simulation.quantized.model
-    readout, passages = model.readout, _passages(model, Options(tokens=_TOKENS))
-    sequences = [readout.ids(text, query=query_of(passages[0])) for text in passages]
+    _, _, sequences = _texts(model, Options(tokens=_TOKENS))
     with console.busy("check"):
         states = pooled_states(simulation, sequences)
-    real = readout.finish(torch.nn.functional.linear(states, *projection(simulation)))
-    figures = _judged(
-        model, vector_figures(model.settings.task, float_results(model, sequences), real)
-    )
+    real = model.readout.finish(torch.nn.functional.linear(states, *projection(simulation)))
+    figures = _against_float(model, sequences, real)
     console.say(f"accuracy   {vectors_line(figures)} of held-out text, simulated")
-    agreement = check_lowering(simulation, soc, check_windows(model)[-1].ids)
-    console.say(
-        f"lowering   the extreme layers follow the simulation, to {agreement:.1f} dB or more"
-    )
+    against_htp(simulation, soc, check_windows(model))
     return figures
 
 
@@ -69,14 +62,13 @@ def evaluate(
 ) -> VectorFigures:
     """The texts go through the runner, packed as in use. The caller keeps the cache in use."""
     opened = open_build(path, manifest, options)
-    model, passages = opened.model, _passages(opened.model, options)
-    query = query_of(passages[0])
-    sequences = [model.readout.ids(text, query=query) for text in passages]
+    model = opened.model
+    query, passages, sequences = _texts(model, options)
     requests = [
         {"query": query, "documents": texts}
         if model.settings.task == "rerank"
         else {"input": texts}
-        for texts in (passages[i : i + _MOST_TEXTS] for i in range(0, len(passages), _MOST_TEXTS))
+        for texts in batches(passages)
     ]
     with open_htp(opened, options, max(map(len, sequences))) as htp, console.busy("texts"):
         if htp:
@@ -88,9 +80,7 @@ def evaluate(
             with simulate(path) as session:
                 replies = [session.request(request) for request in requests]
     real = torch.tensor([row for reply in replies for row in _rows(reply)])
-    return _judged(
-        model, vector_figures(model.settings.task, float_results(model, sequences), real)
-    )
+    return _against_float(model, sequences, real)
 
 
 def _rows(reply: dict[str, Any]) -> list[list[float]]:
@@ -99,13 +89,17 @@ def _rows(reply: dict[str, Any]) -> list[list[float]]:
     return [[own["relevance_score"]] for own in sorted(reply["results"], key=lambda r: r["index"])]
 
 
-def _passages(model: Model, options: Options) -> list[str]:
-    if passages := read_passages(model, options.text, options.tokens or TOKENS[options.backend]):
-        return passages
-    raise UserError("no passage of the text fits the context", "export with a larger --context")
+def _texts(model: Model, options: Options) -> tuple[str, list[str], list[list[int]]]:
+    """A query for a reranker, the passages, and the runner's sequence for each."""
+    passages = read_passages(model, options.text, options.tokens or TOKENS[options.backend])
+    if not passages:
+        raise UserError("no passage of the text fits the context", "export with a larger --context")
+    query = query_of(passages[0])
+    return query, passages, [model.readout.ids(text, query=query) for text in passages]
 
 
-def _judged(model: Model, figures: VectorFigures) -> VectorFigures:
+def _against_float(model: Model, sequences: list[list[int]], real: torch.Tensor) -> VectorFigures:
+    figures = vector_figures(model.settings.task, float_results(model, sequences), real)
     cosine, error = _LIMITS[model.settings.scheme]
     figures["passed"] = (
         figures.get("cosine", 1) >= cosine and figures.get("score_error", 0) <= error

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
 from typing import Any
 
@@ -118,3 +118,16 @@ def int32(value: int) -> int:
     if not 0 <= value < 2**31:  # ctypes would wrap it around
         raise UserError(f"{value} is out of range for a count or a token id")
     return value
+
+
+def batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    """Each within a request's limits, even if JSON spells every character in six bytes."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        size += len(text)
+        if batch and (len(batch) == 2048 or size > 2**19):
+            yield batch
+            batch, size = [], len(text)
+        batch.append(text)
+    yield batch

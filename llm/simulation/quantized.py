@@ -32,6 +32,12 @@ class Quantized:
         """The base model, and then each adapter."""
         return [self.with_adapter(name) for name in (None, *self.adapters)]
 
+    @property
+    def tested_adapter(self) -> str | None:
+        """The one that is on when graphs are tested, since the base model's zeros would hide a
+        fault in the factors. The runner's self-test takes the same."""
+        return next(iter(self.adapters), None)
+
     def with_adapter(self, name: str | None) -> "Quantized":
         return replace(self, model=self.model.with_adapter(name))
 

@@ -65,7 +65,7 @@ def write_with_adapters(
         manifest.accuracy["adapters"] = manifest.accuracy.get("adapters", {}) | dict(added)
     for name in added:
         sections |= variant_sections(simulation, name)
-    if program.adapters[0].name in added:
+    if simulation.quantized.tested_adapter in added:
         sections |= expected_logits(simulation)
     with path.open("rb") as file:
         graphs = file.read(min(section.offset for section in manifest.sections.values()))

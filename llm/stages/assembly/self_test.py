@@ -28,9 +28,8 @@ _LEAST_LIMIT, _LIMIT_OVER_ROUNDING = 0.25, 4
 
 
 def expected_logits(simulation: Simulation) -> dict[str, bytes]:
-    """The sections `self_test` and `self_test_hidden`. The first adapter is on, if there is one,
-    since the base model's zeros would hide a fault in the factors."""
-    simulation = simulation.with_adapter(next(iter(simulation.quantized.adapters), None))
+    """The sections `self_test` and `self_test_hidden`."""
+    simulation = simulation.with_adapter(simulation.quantized.tested_adapter)
     model = simulation.quantized.model
     words = fixed_words(model)
     prompt = list(itertools.islice(itertools.cycle(words), model.settings.prefill + FOLLOWING))
