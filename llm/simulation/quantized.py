@@ -14,11 +14,16 @@ from llm.quant.transforms.channels import Channels
 from llm.quant.weights import dequantize
 from llm.simulation.adapter import Adapter
 from llm.simulation.model import Model
-from llm.simulation.parts import Parts, load
-from llm.spec.layers import layer_kinds
+from llm.simulation.parts import Parts, Tensors, load
+from llm.spec.layers import LayerKind, layer_kinds
 from llm.spec.scheme import HEAD
 
 ROWS = "exact"  # the name under which a head's own 8-bit rows are cached
+
+
+def prefix_tensors(kind: LayerKind, cache: Cache) -> Tensors:
+    """What the prefix leaves in a layer, under the names that `Quantized.prefix_cache` reads."""
+    return {f"prefix.{state.name}": x for state, x in zip(kind.state, cache, strict=True)}
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from llm.quant.factors import factorize
 from llm.simulation.adapter import Adapter
 from llm.simulation.model import Model
 from llm.simulation.parts import Parts, Tensors, load, save
-from llm.simulation.quantized import Quantized
+from llm.simulation.quantized import Quantized, prefix_tensors
+from llm.stages.quantize_head import by_rows, head_inputs
 from llm.stages.sweep import Work, sweep
 
 _CODE = kit_code(__name__)
@@ -75,13 +76,11 @@ def _block(
             own |= factorize(name, updates[f"{name}.weight"], rank)
     graph = model.graphs.block(layer)
     prefix, cache = run_block(graph, weights | own, state["prefix"])
-    save(own | {f"prefix.{s.name}": x for s, x in zip(graph.kind.state, cache, strict=True)}, path)
+    save(own | prefix_tensors(graph.kind, cache), path)
     return {"prefix": prefix}
 
 
 def _head(model: Model, state: Tensors, path: Path) -> Tensors:
-    gain = model.prepared.head_gain()
-    normed = torch.rms_norm(state["prefix"][0], gain.shape, gain, model.config.norm_eps)
-    parts = [model.prepared.head_rows(rows) @ normed for rows in model.config.vocabulary_parts()]
-    save({"logits": torch.cat(parts)}, path)
+    normed = head_inputs(model, state)["prefix"][0]
+    save(by_rows(model, lambda rows: {"logits": model.prepared.head_rows(rows) @ normed}), path)
     return {}

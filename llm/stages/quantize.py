@@ -20,7 +20,7 @@ from llm.quant.rounding import prefixed, round_block, round_matrix
 from llm.quant.transforms.channels import Channels
 from llm.simulation.model import Model
 from llm.simulation.parts import Parts, Tensors, save
-from llm.simulation.quantized import Quantized
+from llm.simulation.quantized import Quantized, prefix_tensors
 from llm.spec.scheme import EMBEDDING
 from llm.stages.quantize_head import by_rows, round_head
 from llm.stages.sweep import Check, Work, sweep
@@ -89,7 +89,6 @@ def _block(model: Model, layer: int, lengths: list[int], state: Tensors, path: P
         x[:] = run_block(graph, weights, x, cache, visit, product)[0]
     del product
     stored = round_block(graph, weights, settings.formats(layer), hessians)
-    stored |= prefixed("channels", channels)
-    stored |= {f"prefix.{own.name}": x for own, x in zip(graph.kind.state, cache, strict=True)}
+    stored |= prefixed("channels", channels) | prefix_tensors(graph.kind, cache)
     save(stored, path)
     return state | {"prefix": prefix}

@@ -23,11 +23,15 @@ def by_rows(model: Model, round_rows: Callable[[slice], Tensors]) -> Tensors:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
+def head_inputs(model: Model, state: Tensors) -> Tensors:
+    """Each of the residual streams after the final norm."""
+    gain = model.prepared.head_gain()
+    return {n: torch.rms_norm(x, gain.shape, gain, model.config.norm_eps) for n, x in state.items()}
+
+
 def round_head(model: Model, state: Tensors, path: Path) -> Tensors:
     settings, gain = model.settings, model.prepared.head_gain()
-    normed = {
-        n: torch.rms_norm(x, gain.shape, gain, model.config.norm_eps) for n, x in state.items()
-    }
+    normed = head_inputs(model, state)
     hessians = Hessians()
     if settings.methods.gptq:
         hessians.add(HEAD, normed["x"])

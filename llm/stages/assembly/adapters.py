@@ -14,6 +14,7 @@ from llm.model.adapters import factors
 from llm.quant.encoding import Encoding
 from llm.simulation.adapter import Adapter
 from llm.simulation.layerwise import Simulation
+from llm.simulation.quantized import prefix_tensors
 from llm.spec.layers import factor_buffer
 from llm.spec.scheme import HEAD
 from llm.stages.assembly.self_test import expected_logits
@@ -84,13 +85,9 @@ def read_adapter(path: Path, record: AdapterRecord, simulation: Simulation) -> A
     model, blocks = simulation.quantized.model, []
     for layer, own in enumerate(simulation.encodings.blocks):
         graph, section = model.graphs.block(layer), _prefix_section(simulation, layer)
-        blocks.append(
-            {n: take("factors", own[n], x.shape) for n, x in factors(graph, {}).items()}
-            | {
-                f"prefix.{s.name}": take(section, own[s.input], s.shape(1))
-                for s in graph.kind.state
-            }
-        )
+        found = {n: take("factors", own[n], x.shape) for n, x in factors(graph, {}).items()}
+        cache = tuple(take(section, own[s.input], s.shape(1)) for s in graph.kind.state)
+        blocks.append(found | prefix_tensors(graph.kind, cache))
     logits = take("prefix_logits", simulation.encodings.head[HEAD], (model.config.vocab,))
     return Adapter(record.source, record.fingerprint, blocks, logits)
 
