@@ -62,7 +62,7 @@ def adapt(
                     f"{path} was written again while this command ran",
                     "run it again; finished work is kept",
                 )
-            write_with_adapters(path, simulation, figures, output)
+            write_with_adapters(path, manifest, simulation, figures, output)
     console.say(
         f"wrote      {output}, with the adapters {', '.join(simulation.quantized.adapters)}"
     )

@@ -88,13 +88,6 @@ def read_identity(path: Path) -> int:
         return int(_FOOTER.unpack(file.read())[3])
 
 
-def read_section(path: Path, name: str) -> bytes:
-    place = read_trailer(path)["sections"][name]
-    with path.open("rb") as file:
-        file.seek(place["offset"])
-        return file.read(place["size"])
-
-
 def _checksum(file: BinaryIO, size: int) -> int:
     """Of the first `size` bytes, after which the file is left."""
     digest = xxhash.xxh64()

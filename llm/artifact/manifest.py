@@ -244,6 +244,11 @@ class SectionRecord(Struct):
     offset: int
     size: int
 
+    def read(self, path: Path) -> bytes:
+        with path.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
 
 class Manifest(Struct):
     target: TargetRecord

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llm.artifact import packs
-from llm.artifact.container import AGAIN, read_section
+from llm.artifact.container import AGAIN
 from llm.artifact.manifest import Manifest
 from llm.base import console, files
 from llm.base.cache import CacheDir, Entry
@@ -93,11 +93,11 @@ def _opened(model: Model) -> Model:
 
 
 def simulate(path: Path, manifest: Manifest, model: Model) -> Simulation:
-    packed = _packed_weights(path, manifest)
+    packed, sections = _packed_weights(path, manifest), manifest.sections
     with blamed(f"{path} is damaged", AGAIN):
-        encodings = from_json(json.loads(read_section(path, "encodings")))
+        encodings = from_json(json.loads(sections["encodings"].read(path)))
         layers = model.config.layers
-        opening = unpack(read_section(path, "opening"), layers) if model.settings.opening else []
+        opening = unpack(sections["opening"].read(path), layers) if model.settings.opening else []
     # Encodings go by the names of a block's tensors, and would be ignored under other names.
     for layer, own in enumerate(encodings.blocks):
         if not own.keys() <= {node.name for node in model.graphs.block(layer).nodes}:
@@ -108,7 +108,8 @@ def simulate(path: Path, manifest: Manifest, model: Model) -> Simulation:
     weights = Quantized(model, Parts.split(packed)) if packed else _weights(model, manifest)
     base = Simulation(weights, encodings, find_soc(manifest.target.soc).half_scales, opening)
     with blamed(f"{path} is damaged", AGAIN):
-        adapters = {own.name: read_adapter(path, own, base) for own in manifest.program.adapters}
+        records = manifest.program.adapters
+        adapters = {own.name: read_adapter(path, sections, own, base) for own in records}
     return base.with_weights(replace(weights, model=model, adapters=adapters))
 
 

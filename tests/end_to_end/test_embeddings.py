@@ -22,13 +22,13 @@ from embedder_support import (
 )
 from paths import ROOT
 from peft import LoraConfig
-from runner_support import refusal, rewritten, run, turns
+from runner_support import read_section, refusal, rewritten, run, turns
 from sentence_transformers import SentenceTransformer
 from tiny import WORDS, tiny_text
 from transformers import AutoModel, AutoTokenizer
 
 import llm
-from llm.artifact.container import read_section, read_trailer
+from llm.artifact.container import read_trailer
 from llm.errors import UserError
 from llm.export import export
 from llm.info import info

@@ -150,7 +150,8 @@ def test_executorchs_llama_ops_work_beside_ours_and_its_cpu_models_are_refused(t
 IN_STOCK_EXECUTORCH = """
 import ctypes, pathlib, sys, numpy as np, torch
 from executorch.runtime import Runtime
-from llm.artifact.container import read_trailer, read_section
+from llm.artifact.container import read_trailer
+from llm.artifact.manifest import read_manifest
 from llm.qnn import sdk
 
 path, logits, *libraries = map(pathlib.Path, sys.argv[1:])
@@ -163,7 +164,8 @@ step = next(step for step in program["steps"] if step["tokens"] == 1)
 mask = np.full(step["slots"] + 1, program["mask"]["hidden"], np.uint16)
 mask[[0, -1]] = program["mask"]["visible"]
 buffers = {"ids": np.int32([42]), "mask": mask}
-prefix = np.frombuffer(read_section(path, "prefix_cache"), np.uint16)
+sections = read_manifest(path).sections
+prefix = np.frombuffer(sections["prefix_cache"].read(path), np.uint16)
 for entry in program["cache"]:
     cache = np.full((entry["outer"], step["slots"], entry["inner"]), entry["fill"], np.uint16)
     first, prefix = np.split(prefix, [cache[:, 0].size])
@@ -172,7 +174,7 @@ for entry in program["cache"]:
 
 def tensor(name, info):
     kind, _, section = name.rpartition(":")
-    data = read_section(path, section) if kind else buffers[name].tobytes()
+    data = sections[section].read(path) if kind else buffers[name].tobytes()
     data = data[info.nbytes() if kind == "rows" else 0:][:info.nbytes()]
     dtype = {2: torch.int16, 3: torch.int32, 6: torch.float32, 27: torch.uint16}[info.dtype()]
     return torch.frombuffer(bytearray(data), dtype=dtype).reshape(info.sizes())

@@ -8,9 +8,8 @@ import sys
 
 import pytest
 from paths import GOLDEN
-from runner_support import refusal, rewritten, run, turns
+from runner_support import read_section, refusal, rewritten, run, turns
 
-from llm.artifact.container import read_section
 from llm.runtime.c_api import Callback
 from llm.runtime.native import library_path
 

@@ -5,10 +5,9 @@ import sys
 from html.parser import HTMLParser
 
 import pytest
-from runner_support import rewritten
+from runner_support import read_section, rewritten
 
 import llm.eval
-from llm.artifact.container import read_section
 from llm.artifact.manifest import read_manifest
 from llm.stages.reopen import reopen
 

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 from paths import GOLDEN, ROOT
 
-from llm.artifact.container import read_section, read_trailer, write_container
-from llm.artifact.manifest import Manifest
+from llm.artifact.container import read_trailer, write_container
+from llm.artifact.manifest import Manifest, SectionRecord
 from llm.runtime.native import runner_path
 
 INCLUDE = ROOT / "runner_cpp/include"
@@ -66,6 +66,10 @@ def ids_file(folder, ids):
 
 def sqnr(reference, logits):
     return 10 * np.log10((reference**2).sum() / max(((reference - logits) ** 2).sum(), 1e-30))
+
+
+def read_section(path, name):
+    return SectionRecord(**read_trailer(path)["sections"][name]).read(path)
 
 
 def rewritten(source, path, sections=None, **changes):

@@ -8,8 +8,15 @@ from typing import BinaryIO
 
 from torch import Tensor
 
-from llm.artifact.container import read_identity, read_section
-from llm.artifact.manifest import AdapterRecord, FactorRecord, Figures, read_manifest, write_pte
+from llm.artifact.container import read_identity
+from llm.artifact.manifest import (
+    AdapterRecord,
+    FactorRecord,
+    Figures,
+    Manifest,
+    SectionRecord,
+    write_pte,
+)
 from llm.model.adapters import factors
 from llm.quant.encoding import Encoding
 from llm.simulation.adapter import Adapter
@@ -53,11 +60,16 @@ def variant_sections(simulation: Simulation, adapter: str | None) -> dict[str, b
 
 
 def write_with_adapters(
-    path: Path, simulation: Simulation, added: Mapping[str, Figures], output: Path
+    path: Path,
+    manifest: Manifest,
+    simulation: Simulation,
+    added: Mapping[str, Figures],
+    output: Path,
 ) -> None:
-    """Copies the file, with these of the simulation's adapters, each of which has its figures."""
-    manifest, identity = read_manifest(path), read_identity(path)
-    program, sections = manifest.program, {n: read_section(path, n) for n in manifest.sections}
+    """Copies the file, with these of the simulation's adapters, each of which has its figures.
+    They are entered in `manifest`, which is the file's."""
+    program, identity = manifest.program, read_identity(path)
+    sections = {name: section.read(path) for name, section in manifest.sections.items()}
     # Saves stay valid unless an adapter that they may have used is replaced.
     replaces = any(own.name in added for own in program.adapters)
     program.earlier_files = [] if replaces else [*program.earlier_files, f"{identity:016x}"]
@@ -73,12 +85,14 @@ def write_with_adapters(
     write_pte(output, lambda file: file.write(graphs), sections, manifest)
 
 
-def read_adapter(path: Path, record: AdapterRecord, simulation: Simulation) -> Adapter:
+def read_adapter(
+    path: Path, sections: Mapping[str, SectionRecord], record: AdapterRecord, simulation: Simulation
+) -> Adapter:
     streams: dict[str, BinaryIO] = {}
 
     def take(section: str, encoding: Encoding, shape: tuple[int, ...]) -> Tensor:
         if section not in streams:
-            streams[section] = io.BytesIO(read_section(path, _section(record.name, section)))
+            streams[section] = io.BytesIO(sections[_section(record.name, section)].read(path))
         data = streams[section].read(math.prod(shape) * encoding.bits // 8)
         return encoding.from_bytes(data).reshape(shape)
 
