@@ -13,10 +13,9 @@ from llm.artifact import replacing
 from llm.artifact.container import read_identity
 from llm.artifact.manifest import Manifest, read_manifest
 from llm.base import cache, cli, console, files, noise
+from llm.base.files import StrPath
 from llm.base.plugins import load_plugins
 from llm.errors import UserError
-
-StrPath = str | os.PathLike[str]
 
 
 def adapt(

@@ -10,14 +10,12 @@ from pathlib import Path
 import llm.base.exporter_only  # noqa: F401
 from llm.artifact.costs import describe, step_costs
 from llm.base import cache, cli, console, noise
-from llm.base.files import cache_folder
+from llm.base.files import StrPath, cache_folder
 from llm.planning.lookup import find_recipe
 from llm.planning.recipe import EFFORTS, read_recipe, shipped
 from llm.session import Session
 from llm.spec.scheme import SCHEMES
 from llm.spec.settings import TASKS
-
-StrPath = str | os.PathLike[str]
 
 
 def export(

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from llm.artifact.packs import find_build
 from llm.base import host, noise
+from llm.base.files import StrPath
 from llm.errors import UserError
 from llm.runtime import c_api
 from llm.runtime.streams import iterate
@@ -45,7 +46,7 @@ class Session:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: StrPath,
         *,
         system: str | None = None,
         adapter: str | None = None,
@@ -60,8 +61,8 @@ class Session:
         performance_mode: str | None = None,
         verbose: bool = False,
         backend: str = "htp",
-        checkpoint: str | os.PathLike[str] | None = None,
-        calibration: Sequence[str | os.PathLike[str]] = (),
+        checkpoint: StrPath | None = None,
+        calibration: Sequence[StrPath] = (),
     ) -> None:
         if truncation not in ("auto", "disabled"):
             raise UserError(f"truncation is {truncation!r}", 'use "auto" or "disabled"')
@@ -214,10 +215,10 @@ class Session:
         """Forgets all turns and the latest chat request, and keeps the system prompt."""
         self._call("reset")
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: StrPath) -> None:
         self._call("save", os.fsencode(path))
 
-    def restore(self, path: str | os.PathLike[str]) -> None:
+    def restore(self, path: StrPath) -> None:
         self._call("restore", os.fsencode(path))
 
     def close(self) -> None:
@@ -332,9 +333,9 @@ class Session:
 
 def _backend(
     name: str,
-    model: str | os.PathLike[str],
-    checkpoint: str | os.PathLike[str] | None,
-    calibration: Sequence[str | os.PathLike[str]],
+    model: StrPath,
+    checkpoint: StrPath | None,
+    calibration: Sequence[StrPath],
 ) -> contextlib.AbstractContextManager[object]:
     """Within it sessions open on that backend. They keep what it yields until they close."""
     if name == "sim":

@@ -18,6 +18,7 @@ from msgspec import Meta, Struct
 from llm.artifact.container import FORMAT_VERSION
 from llm.artifact.manifest import Manifest, read_manifest
 from llm.base import host, hub
+from llm.base.files import StrPath
 from llm.errors import UserError
 from llm.spec.local_soc import local_soc
 from llm.spec.socs import Soc
@@ -99,7 +100,7 @@ class Pack:
         )
 
 
-def open_pack(source: str | os.PathLike[str]) -> Pack | None:
+def open_pack(source: StrPath) -> Pack | None:
     """None for all else, such as a .pte, a checkpoint or a recipe."""
     source = os.fspath(source)
     if (folder := Path(source)).is_dir():
@@ -115,7 +116,7 @@ def open_pack(source: str | os.PathLike[str]) -> Pack | None:
 
 
 def find_build(
-    source: str | os.PathLike[str],
+    source: StrPath,
     backend: str | None = None,
     device: FindSoc | None = None,
     weights: bool = False,

@@ -15,6 +15,8 @@ import xxhash
 
 from llm.errors import UserError
 
+StrPath = str | os.PathLike[str]
+
 PACKAGE = Path(__file__).resolve().parents[1]
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 

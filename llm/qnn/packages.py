@@ -10,11 +10,10 @@ from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
 from llm.base.elf import read_elf
+from llm.base.files import StrPath
 from llm.errors import UserError
 from llm.qnn.ir import BUILT_IN, CpuOp, Op
 from llm.runtime.native import NAMED_LIBRARIES, named_libraries
-
-StrPath = str | os.PathLike[str]
 
 _MACHINES = {"host": "x86_64", "cpu": "aarch64", "htp": "hexagon"}
 
