@@ -183,6 +183,7 @@ class Command {
                          &json));
     end_reasoning();
     tell_new_notes();
+    // A list is not parsed, since it may hold millions of numbers.
     if (starts_with(json, R"({"object":"list")")) return print_list(json);
     const Json completion = Json::parse(json);
     if (!runs) return print_prompt_ids(completion["runner"]["prompt_ids"]);

@@ -117,8 +117,8 @@ Workspace::Workspace(const Manifest& manifest, Program& program) {
   };
   for (const Step& step : manifest.steps) add(step);
   if (manifest.opening) add(*manifest.opening);
-  for (const CacheEntry& entry : manifest.cache)
-    need(entry.name, entry.slot_bytes() * manifest.cache_slots());
+  const int slots = manifest.cache_slots();
+  for (const CacheEntry& entry : manifest.cache) need(entry.name, entry.slot_bytes() * slots);
   for (const Factor& factor : manifest.factors) {
     require(largest.count(factor.name) && largest[factor.name] == factor.bytes, factor.name);
   }
