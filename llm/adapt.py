@@ -13,7 +13,7 @@ from llm.artifact import replacing
 from llm.artifact.container import read_identity
 from llm.artifact.manifest import Manifest, read_manifest
 from llm.base import cache, cli, console, files, noise
-from llm.base.files import StrPath
+from llm.base.files import StrPath, as_paths
 from llm.base.plugins import load_plugins
 from llm.errors import UserError
 
@@ -24,8 +24,8 @@ def adapt(
     output: StrPath | None = None,
     *,
     checkpoint: StrPath | None = None,
-    calibration: Sequence[StrPath] = (),
-    plugins: Sequence[StrPath] = (),
+    calibration: StrPath | Sequence[StrPath] = (),
+    plugins: StrPath | Sequence[StrPath] = (),
 ) -> Path:
     """Does what the command does, and returns the file's path. The default `output` is `pte`."""
     path, output = Path(pte), Path(output or pte)
@@ -34,7 +34,9 @@ def adapt(
     if not manifest.recipe.adapter_ranks:
         raise UserError(
             f"the graphs of {path} take no adapter",
-            "export the model with --adapter NAME=PATH; further ones can then be added",
+            "export the model with --adapter NAME=PATH; further ones can then be added"
+            if manifest.recipe.generates
+            else "export with the adapter as the model, which merges it",
         )
     build = _build(manifest, adapters)
     other = replacing.announce(output, build, named=True)
@@ -45,9 +47,9 @@ def adapt(
             from llm.stages.adapters import add_adapters
             from llm.stages.assembly.adapters import write_with_adapters
             from llm.stages.reopen import exported_model, simulate
-        load_plugins([*map(os.path.abspath, plugins)])
+        load_plugins([*map(os.path.abspath, as_paths(plugins))])
         model = exported_model(
-            manifest, os.fspath(checkpoint) if checkpoint else None, [*map(Path, calibration)]
+            manifest, os.fspath(checkpoint) if checkpoint else None, as_paths(calibration)
         )
         sources = {name: os.fspath(source) for name, source in adapters.items()}
         model = model.with_adapters(open_adapters(sources, model.checkpoint, model.name))

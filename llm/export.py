@@ -10,7 +10,7 @@ from pathlib import Path
 import llm.base.exporter_only  # noqa: F401
 from llm.artifact.costs import describe, step_costs
 from llm.base import cache, cli, console, noise
-from llm.base.files import StrPath, cache_folder
+from llm.base.files import StrPath, as_paths, cache_folder
 from llm.planning.lookup import find_recipe
 from llm.planning.recipe import EFFORTS, read_recipe, shipped
 from llm.session import Session
@@ -65,10 +65,10 @@ def export(
     )
     named = {name: os.fspath(path) for name, path in (adapters or {}).items()}
     recipe = recipe.changed("the export's options", adapters={**recipe.adapters, **named})
-    recipe = replace(recipe, plugins=(*recipe.plugins, *map(os.path.abspath, _paths(plugins))))
+    recipe = replace(recipe, plugins=(*recipe.plugins, *map(os.path.abspath, as_paths(plugins))))
     with cache.in_use():
         path = None if output is None else Path(output)
-        job = plan_job(recipe, choose_target(soc, emulator), path, _paths(calibration))
+        job = plan_job(recipe, choose_target(soc, emulator), path, as_paths(calibration))
         with noise.importing():
             from llm.quality import check as logits
             from llm.quality import readout
@@ -81,10 +81,6 @@ def export(
     if manifest.readout_accuracy:
         readout.require_passed(manifest.readout_accuracy, job.output)
     return job.output
-
-
-def _paths(given: StrPath | Sequence[StrPath]) -> list[Path]:
-    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
 
 
 def _lengths(text: str) -> list[int]:

@@ -121,6 +121,8 @@ def test_a_request_chooses_by_its_model_and_never_meets_anothers_cache(pte):
     with llm.Session(pte, backend="sim", adapter="narrow") as session:
         assert reply(session)[0] == reply(session, model="gpt-4o")[0] == alone["narrow"]
         assert reply(session, model=names[0])[0] == alone[names[0]]
+        for request in ({"messages": MESSAGES}, {"prompt": "a"}, {"input": "a"}):
+            assert session.request(request | {"max_tokens": 1})["model"] == "narrow"
         done = session.respond(MESSAGES, model="wide", **GREEDY)
         assert done["runner"]["output_ids"] == alone["wide"]
 
@@ -314,5 +316,7 @@ def test_bad_adapters_are_refused_before_the_work(folder, base, tiny_model, tiny
     refused("check that the adapter was trained on", tiny_model("llama"), a=folder / "wide")
     with pytest.raises(UserError, match="take no adapter"):
         adapt(tiny_pte(), {"a": folder / "wide"})
+    with pytest.raises(UserError, match=r"no plugin /.*/gone\.py"):  # one path, as for an export
+        adapt(folder / "x.pte", {}, tmp_path / "x.pte", plugins=str(tmp_path / "gone.py"))
     for flags in (["--adapter", "a"], ["--adapter", "a=x", "--adapter", "a=y"]):
         assert "is not NAME=PATH" in command("export", base, *flags, status=2).stderr

@@ -66,7 +66,7 @@ std::string Session::complete_chat(const Json& json, const ChunkCallback& on_chu
                    "leave it out, or set 'continue_final_message' to true");
   }
   settings.max_tokens = request.max_tokens;
-  const Variant& variant = variant_for(request);
+  const Variant& variant = choose_variant(request);
 
   ReplyRules& rules = request.rules;
   if (!rules.tools.empty()) rules.tool_format = model_->chat->tool_format();

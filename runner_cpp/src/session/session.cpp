@@ -176,11 +176,12 @@ bool Session::continues_text() const {
 
 // Clients send any name to a file that has one model. With adapters, a misspelt one must not get
 // the base model's answer, so it is refused unless the session has been told what else to use.
-const Variant& Session::variant_for(const RequestSettings& request) const {
+const Variant& Session::choose_variant(RequestSettings& request) const {
   const Manifest& manifest = model_->manifest;
-  if (!request.model || manifest.variants.size() == 1) {
-    return own_variant_ ? *own_variant_ : manifest.base();
+  if (!request.model && own_variant_ && !own_variant_->adapter.empty()) {
+    request.model = own_variant_->adapter;  // which the reply repeats
   }
+  if (!request.model || manifest.variants.size() == 1) return manifest.base();
   if (own_variant_ && !manifest.find_variant(*request.model)) return *own_variant_;
   return manifest.variant(*request.model, "'model'");
 }

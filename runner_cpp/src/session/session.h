@@ -64,7 +64,7 @@ class Session {
                             const std::atomic<bool>& cancelled);
   size_t reuse_scores(int top_logprobs);
   void keep_sequence(const qnn_llama_reply& reply);
-  const Variant& variant_for(const RequestSettings& request) const;
+  const Variant& choose_variant(RequestSettings& request) const;
   const Variant& variant_of_turns() const;
   CacheOwner owner_of(std::optional<CachedRequest> request, const Variant& variant) const;
   void claim_cache(std::optional<CachedRequest> request, const Variant& variant);

@@ -11,7 +11,7 @@ std::string Session::complete_text(const Json& json, const ChunkCallback& on_chu
                                    const std::atomic<bool>& cancelled) {
   qnn_llama_request settings = default_request();
   TextRequest request = TextRequest::read(json, {settings.sampling, model_->manifest.vocab_size});
-  const Variant& variant = variant_for(request);
+  const Variant& variant = choose_variant(request);
   const bool scoring = request.echo && request.top_logprobs;
   const auto sequence_of = [&](const TextRequest::Prompt& prompt) {
     return raw_sequence(prompt.ids, /*from_text=*/prompt.text.has_value());
