@@ -7,6 +7,7 @@ import functools
 import inspect
 import json
 import os
+import re
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -131,7 +132,11 @@ class Session:
         rows: list[bytes] = []
         for some in c_api.batches(texts):
             own = {"endpoint": "embeddings", "input": some, "encoding_format": "base64"}
-            rows += (base64.b64decode(x["embedding"]) for x in self.request(request | own)["data"])
+            try:
+                data = self.request(request | own)["data"]
+            except UserError as error:
+                raise _counting_from(len(rows), error) from None
+            rows += (base64.b64decode(x["embedding"]) for x in data)
         return np.stack([np.frombuffer(row, np.float32) for row in rows])
 
     def rerank(self, query: str, documents: Sequence[str], **request: Any) -> list[dict[str, Any]]:
@@ -329,6 +334,12 @@ class Session:
             self._generating -= 1
         if callbacks.failure is not None:
             raise callbacks.failure
+
+
+def _counting_from(first: int, error: UserError) -> UserError:
+    """An error about a part of a list, with its text's place in the whole."""
+    cause = re.sub(r"(?<=^'input\[)\d+", lambda index: str(first + int(index[0])), error.cause)
+    return UserError(cause, error.fix)
 
 
 def _backend(

@@ -125,9 +125,10 @@ def batches(texts: Sequence[str]) -> Iterator[list[str]]:
     batch: list[str] = []
     size = 0
     for text in texts:
-        size += len(text)
+        length = len(text) if isinstance(text, str) else 0  # the library refuses any other
+        size += length
         if batch and (len(batch) == 2048 or size > 2**19):
             yield batch
-            batch, size = [], len(text)
+            batch, size = [], length
         batch.append(text)
     yield batch

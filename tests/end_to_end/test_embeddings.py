@@ -28,6 +28,7 @@ from tiny import WORDS, tiny_text
 from transformers import AutoModel, AutoTokenizer
 
 import llm
+from llm.adapt import adapt
 from llm.artifact.container import read_trailer
 from llm.errors import UserError
 from llm.export import export
@@ -157,6 +158,8 @@ def test_a_text_that_is_too_long_is_an_error_unless_it_may_be_cut(embedder, sour
 def test_a_long_list_is_sent_in_parts(embedder_pte):
     with llm.Session(embedder_pte, backend="sim") as session:
         vectors = session.embed([" the", " of"] * 1030)
+        with pytest.raises(UserError, match=r"'input\[2049\]' is not a string"):
+            session.embed([" the"] * 2049 + [None])
     assert vectors.shape == (2060, 64) and cosines(vectors[-2:], vectors[:2]).min() > 0.9999
 
 
@@ -272,6 +275,14 @@ def test_eval_and_a_pack(embedder_pte, reranker_pte, tmp_path, monkeypatch):
     monkeypatch.setenv("LLM_CACHE_DIR", str(tmp_path / "empty"))
     with llm.Session(tmp_path / "pack", backend="sim") as session:
         assert session.embed("a").shape == (64,)
+
+
+def test_an_embedder_takes_no_adapter_and_saves_nothing(embedder_pte, tmp_path):
+    with pytest.raises(UserError, match=r"(?s)take no adapter.*as the model, which merges it"):
+        adapt(embedder_pte, {"a": tmp_path})
+    (request := tmp_path / "request.json").write_text('{"input": "a"}')
+    done = run(embedder_pte, "--request", request, "--save", tmp_path / "chat", status=1)
+    assert "was exported to embed" in done.stderr
 
 
 def test_an_embedder_does_not_replace_the_chat_build(tiny_pte, tiny_model, tmp_path, monkeypatch):

@@ -201,7 +201,10 @@ class Command {
 
   // Of embeddings or of scores, which have no plainer form.
   void print_list(const char* json) {
-    attempt([&] { write_output(json); });
+    qnn_llama_reply reply{};
+    reply.text = json;
+    reply.text_size = std::strlen(json);
+    write_files(reply, /*answered=*/true);
     attempt([&] { print(cat(json, "\n")); });
     if (failure_) std::rethrow_exception(failure_);
   }
