@@ -1,12 +1,14 @@
 """The gated delta rule in fp16. `llm.model.delta_rule` says what it computes.
 
 An int16 state would drift into noise within 1,500 steps, since HTP's integer products round down.
-A tensor has the heads as its second axis. HTP is slow to broadcast a column, so every factor of a
-token is folded into the columns of a matrix of tokens by tokens.
+
+The layout decides the speed. Tokens fill HTP's tiles, and the heads lie side by side in the
+channels, so splitting and joining heads or pieces moves nothing. Elementwise ops take all heads at
+once. Products and changes of layout take one head, since HTP runs each such op on one thread.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,8 +16,9 @@ from torch import Tensor
 from llm.model.delta_rule import KEY_EPS, DeltaRule
 from llm.qnn.ir import Value
 from llm.qnn.lowering.builder import Builder
-from llm.qnn.lowering.halves import Halves
-from llm.quant.encoding import HALF
+from llm.qnn.lowering.halves import Halves, tiled_shape
+from llm.qnn.lowering.rules import TILE_ROWS
+from llm.spec.config import Recurrence
 
 # log(1 + x) / x from 0 to 1, to within 0.01%. The highest power comes first.
 _LOG1P = (0.04155, -0.15784, 0.30656, -0.49703, 0.99994)
@@ -34,52 +37,54 @@ def lower_delta_rule(
     state: Value,
 ) -> tuple[Value, Value]:
     h, n = Halves(builder), rule.sizes
-    pieces, shape = ancestors.shape[1], mixed.shape
-    a, b = (builder.convert(h.reshape(x, 1, 1, -1, n.heads), HALF) for x in (a, b))
+    pieces, tokens = ancestors.shape[1:3]
+    a, b = (h.convert(h.tiled(x)) for x in (a, b))
     g = h.multiply(_softplus(h, h.add(a, weights["decay.bias"])), weights["decay.weight"])
     b = h.sigmoid(b)
-    mixed = _convolve(h, weights["conv.weight"], window, mixed, taps)
-    # In fp16, HTP splits a single row wrongly along its channels.
-    width = 2 * n.key_heads * n.key_dim
-    qk, v = h.part(mixed, 0, width, 3), h.part(mixed, width, n.channels - width, 3)
-    qk = h.reshape(qk, 1, -1, 2 * n.key_heads, n.key_dim)
-    q, keys = h.split(h.rms_norm(qk, n.key_dim**-0.5, KEY_EPS / n.key_dim), 2, 2)
 
-    q, k = (_for_each_head(h, h.permute(x, 0, 2, 1, 3), n.heads) for x in (q, keys))
-    v = h.permute(h.reshape(v, 1, -1, n.heads, n.value_dim), 0, 2, 1, 3)
-    by_piece = [h.split(ancestors, pieces, 1), *(h.split(x, pieces, 2) for x in (q, k, v))]
-    by_piece += [h.split(h.permute(x, 0, 3, 1, 2), pieces, 3) for x in (g, b)]
-    outputs = []
-    for visible, *own in zip(*by_piece, strict=True):
-        output, w, state = _solve(h, visible, state, *own)
-        outputs.append(output)
-
-    # The queries lack their factor, which only changes what the norm's epsilon is worth.
-    output = h.rms_norm(h.permute(h.join(outputs, 2), 0, 2, 1, 3), 1.0, rule.eps * n.key_dim)
-    output = h.reshape(output, *shape[:3], -1)
+    widths = [n.key_dim] * 2 * n.key_heads + [n.value_dim] * n.heads
+    inputs = h.split(window, widths, 3), h.split(mixed, widths, 3)
+    by_head = zip(weights["conv.weight"].split(widths, 1), *inputs, strict=True)
     if taps is None:
-        return output, state
-    parts = keys, h.permute(w, 0, 2, 1, 3), g, b
-    return output, h.join([h.reshape(x, 1, 1, g.shape[2], -1) for x in parts], 3)
+        qkv = [_convolve_chain(h, *own) for own in by_head]
+    else:
+        itself = h.constant(torch.eye(taps.shape[3])[None, None, -tokens:])
+        picks = h.join([h.tiled(x) for x in (*h.split(taps, n.taps - 1, 2), itself)], 2)
+        qkv = [_convolve_tree(h, *own, picks) for own in by_head]
+
+    solver, states, outputs = _Solver(h, n, tokens), h.split(state, n.heads, 1), []
+    by_piece = zip(*(h.split(x, pieces, 1) for x in (ancestors, g, b, *qkv)), strict=True)
+    for visible, own_g, own_b, *own in by_piece:
+        qk = [h.rms_norm(x, n.key_dim**-0.5, KEY_EPS / n.key_dim) for x in own[: -n.heads]]
+        q, k, v = qk[: n.key_heads], qk[n.key_heads :], h.join(own[-n.heads :], 3)
+        read, w, states = solver.solve(visible, states, q, k, v, own_g, own_b)
+        # The queries lack their factor, which only changes what the norm's epsilon is worth.
+        outputs.append([h.rms_norm(x, 1.0, rule.eps * n.key_dim) for x in solver.heads(read)])
+
+    heads = (h.join(own, 1) for own in zip(*outputs, strict=True))
+    output = h.join([h.reshape(x, *mixed.shape[:3], -1) for x in heads], 3)
+    if taps is None:
+        return output, h.join(states, 1)
+    return output, h.join([h.flat(x) for x in (*k, w, g, b)], 3)
 
 
-def _convolve(h: Halves, weight: Tensor, window: Value, x: Value, taps: Value | None) -> Value:
-    earlier, channels = window.shape[2:]
-    if taps is None:  # a chunk converts several times as fast while it is still in tiles
-        window, x = (h.reshape(h.b.convert(own, HALF), 1, 1, -1, channels) for own in (window, x))
-        rows = h.join([window, x], 2)
-        shifted = [*(h.part(rows, i, x.shape[2], 2) for i in range(earlier)), x]
-        total = functools.reduce(h.add, map(h.multiply, shifted, weight))
-        return h.multiply(total, h.sigmoid(total))  # exact here, and far faster than `silu`
+def _convolve_chain(h: Halves, weight: Tensor, window: Value, x: Value) -> Value:
+    x = h.flat(h.convert(x))  # a chunk converts several times as fast while it is still in tiles
+    rows = h.join([h.convert(window), x], 2)
+    shifted = [*(h.part(rows, i, x.shape[2], 2) for i in range(len(weight) - 1)), x]
+    total = functools.reduce(h.add, map(h.multiply, shifted, weight))
+    return h.tiled(h.slow_silu(total) if x.shape[2] % TILE_ROWS else h.silu(total))
 
-    # A product fetches each token's own path, with a row for each tap.
-    rows = h.b.convert(h.join([window, h.reshape(x, 1, 1, -1, channels)], 2), HALF)
-    tokens = rows.shape[2] - earlier
-    itself = h.b.constant(torch.eye(earlier + tokens)[None, None, earlier:], HALF)
-    taps = h.reshape(h.join([taps, itself], 2), 1, len(weight), tokens, -1)
-    inputs = h.matmul(taps, rows), weight[:, None, None], torch.zeros(channels)
-    plain = {"stride": [1, 1], "dilation": [1, 1], "pad_amount": [[0, 0], [0, 0]]}
-    return h.silu(h.op("DepthWiseConv2d", inputs, (1, 1, tokens, channels), **plain))
+
+def _convolve_tree(h: Halves, weight: Tensor, window: Value, x: Value, picks: Value) -> Value:
+    """A product with `picks` fetches each token's own path, with the taps side by side."""
+    paths = h.matmul(picks, h.join([h.convert(window), h.flat(h.convert(x))], 2))
+    _, height, width, channels = paths.shape
+    apart = width // len(weight)
+    inputs = paths, weight[None, :, None], torch.zeros(channels)
+    params = {"stride": [1, 1], "dilation": [1, apart], "pad_amount": [[0, 0], [0, 0]]}
+    total = h.op("DepthWiseConv2d", inputs, (1, height, apart, channels), **params)
+    return h.silu(total) if apart > 1 else h.slow_silu(total)
 
 
 def _softplus(h: Halves, x: Value) -> Value:
@@ -91,54 +96,90 @@ def _softplus(h: Halves, x: Value) -> Value:
     return h.add(h.maximum(x, 0.0), log)
 
 
-def _for_each_head(h: Halves, x: Value, heads: int) -> Value:
-    if x.shape[1] == heads:
+class _Solver:
+    """Solves pieces of so many tokens. A matrix of tokens by tokens has a block for each head."""
+
+    def __init__(self, h: Halves, sizes: Recurrence, tokens: int) -> None:
+        self.h, self.sizes = h, sizes
+
+        def for_all_heads(matrix: Tensor) -> Value:
+            blocks = matrix.float().repeat(1, sizes.heads)
+            return h.constant(blocks.reshape(*tiled_shape(tokens), -1))
+
+        def widening(width: int) -> Value:
+            """HTP is slow to broadcast a column, so a product repeats each head's."""
+            return h.constant(torch.eye(sizes.heads).repeat_interleave(width, 1)[None, None])
+
+        self._to_tokens, self._to_values = widening(tokens), widening(sizes.value_dim)
+        places = torch.arange(tokens)
+        self._below = for_all_heads(places[:, None] > places)
+        self._minus_identity = for_all_heads(-torch.eye(tokens))
+        # For blocks of 2, 4, 8... tokens along the diagonal, the lower left quarter of each.
+        halves = (places >> level for level in range((tokens - 1).bit_length()))
+        self._corners = [for_all_heads((x[:, None] == x + 1) & (x % 2 == 0)) for x in halves]
+
+    def heads(self, x: Value) -> tuple[Value, ...]:
+        return self.h.split(x, self.sizes.heads, 3)
+
+    def solve(
+        self,
+        ancestors: Value,
+        states: Sequence[Value],
+        q: Sequence[Value],
+        k: Sequence[Value],
+        v: Value,
+        g: Value,
+        b: Value,
+    ) -> tuple[Value, Value, tuple[Value, ...]]:
+        """The output, w, and each head's state after the last row's path."""
+        h = self.h
+        shares, kept = self._decays(ancestors, g, b)
+        both, keys = [h.join(pair, 1) for pair in zip(q, k, strict=True)], [*map(h.transpose, k)]
+        of_states = self._products(self._for_each_head(both), states)
+        of_q, of_k = (h.multiply(x, kept) for x in h.split(of_states, 2, 1))
+        overlaps = h.join(self._for_each_head([*map(h.matmul, both, keys)]), 3)
+        seen, written = (h.multiply(x, shares) for x in h.split(overlaps, 2, 1))
+        w = h.subtract(v, of_k)
+        if self._corners:
+            w = self._times(self._inverse(written), w)
+        output = h.add(of_q, self._times(seen, w))
+
+        all_keys = h.join(self._for_each_head([*map(h.across, keys)]), 3)
+        added = self._times(h.multiply(all_keys, h.last_row(shares)), w)
+        left = h.multiply(h.join([*map(h.across, states)], 3), h.last_row(kept))
+        return output, w, self.heads(h.flat(h.add(left, added)))
+
+    def _decays(self, ancestors: Value, g: Value, b: Value) -> tuple[Value, Value]:
+        """How much each token sees of another's change, and of the state before the piece."""
+        h, heads = self.h, self.sizes.heads
+        visible = h.tiled(ancestors)
+        # The decay between two tokens is summed as such: a difference of long sums would be coarse.
+        later = h.join([h.tiled(h.subtract(1.0, h.transpose(ancestors)))] * heads, 3)
+        between = h.matmul(visible, h.flat(h.multiply(h.matmul(g, self._to_tokens), later)))
+        rates = h.reshape(h.transpose(b), 1, 1, 1, -1)
+        shares = h.multiply(h.multiply(h.exp(between), h.join([visible] * heads, 3)), rates)
+        return shares, h.matmul(h.exp(h.matmul(visible, h.flat(g))), self._to_values)
+
+    def _inverse(self, lower: Value) -> Value:
+        """Of the identity plus what `lower` has below its diagonal.
+
+        This is Gauss-Jordan elimination in place, by blocks that double in size, so that a level
+        takes one product. Its entries stay within 1. A product of powers explodes on like keys.
+        """
+        h = self.h
+        x = h.subtract(h.multiply(lower, self._below), self._minus_identity)
+        for mask in self._corners:
+            corners = h.multiply(x, mask)
+            x = h.subtract(h.subtract(x, corners), self._times(corners, x))
         return x
-    copies = h.join([x] * (heads // x.shape[1]), 2)
-    return h.reshape(copies, 1, heads, *x.shape[2:])
 
+    def _times(self, x: Value, y: Value) -> Value:
+        """Each head's block of `x`, times its block of `y`."""
+        return self._products(self.heads(x), self.heads(self.h.flat(y)))
 
-def _solve(
-    h: Halves, ancestors: Value, state: Value, q: Value, k: Value, v: Value, g: Value, b: Value
-) -> tuple[Value, Value, Value]:
-    """The output, w, and the state after the last row's path. `g` and `b` are rows."""
-    tokens = ancestors.shape[3]
-    # The decay between two tokens is summed as such. A difference of two long sums would be coarse.
-    path = h.multiply(ancestors, g)
-    between = h.matmul(path, h.subtract(1.0, ancestors), transposed=True)
-    shares = h.multiply(h.multiply(h.exp(between), ancestors), b)
-    kept = h.exp(h.matmul(g, ancestors, transposed=True))
-    keep = h.multiply(kept, torch.eye(tokens))
+    def _products(self, left: Sequence[Value], right: Sequence[Value]) -> Value:
+        return self.h.join([*map(self.h.matmul, left, right)], 3)
 
-    both = h.join([q, k], 2)
-    of_q, of_k = h.split(h.matmul(both, state), 2, 2)
-    seen, written = (
-        h.multiply(x, shares) for x in h.split(h.matmul(both, k, transposed=True), 2, 2)
-    )
-    w = h.subtract(v, h.matmul(keep, of_k))
-    if tokens > 1:
-        w = h.matmul(_inverse(h, written), w)
-    output = h.matmul(h.join([keep, seen], 3), h.join([of_q, w], 2))
-
-    keys = h.multiply(h.permute(k, 0, 1, 3, 2), h.part(shares, tokens - 1, 1, 2))
-    after = h.add(h.multiply(state, h.part(kept, tokens - 1, 1, 3)), h.matmul(keys, w))
-    return output, w, after
-
-
-def _inverse(h: Halves, lower: Value) -> Value:
-    """Of the identity plus what `lower` has below its diagonal, by blocks that double in size.
-
-    Each step's entries stay within 1. The shorter product of powers explodes if keys are alike.
-    """
-    places = torch.arange(lower.shape[3])
-
-    def corners(size: int) -> Tensor:
-        """Of each block of twice this size, the lower left quarter."""
-        blocks = places // size
-        return ((blocks[:, None] == blocks + 1) & (blocks % 2 == 0)).float()
-
-    inverse, size = h.subtract(torch.eye(len(places)), h.multiply(lower, corners(1))), 2
-    while size < len(places):
-        corner = h.matmul(inverse, h.multiply(lower, corners(size)))
-        inverse, size = h.subtract(inverse, h.matmul(corner, inverse)), 2 * size
-    return inverse
+    def _for_each_head(self, of_keys: Sequence[Value]) -> list[Value]:
+        """Neighbouring heads share their queries and keys."""
+        return [x for x in of_keys for _ in range(self.sizes.heads // len(of_keys))]

@@ -16,7 +16,7 @@ from llm.quant.ranges import MASK_MARGIN, masked
 from llm.quant.sums import with_exact_factor
 
 TILE_ROWS = 8  # HTP's tiles are 8 rows high, so tokens laid out in one row fill an eighth of them
-_TILE_COLUMNS = 4  # of 16-bit values
+TILE_COLUMNS = 4  # of 16-bit values
 _LARGEST_HEAD = 256
 # Attention over more positions than a context of 8,192 has would spill, and so mixes its values in
 # pieces. Splitting the scores' product too, or the softmax, gains nothing.
@@ -80,7 +80,7 @@ def rms_norm(b: Builder, x: Value, gain: Tensor, eps: float) -> Value:
     bias = b.constant(torch.zeros_like(gain), Encoding(16, b.encoding.scale, 0))
     weights, axes = [b.constant(gain), bias], [len(x.shape) - 1]
     # HTP runs an RmsNorm on one thread, so prefill splits its tokens among several such ops.
-    pieces = x.shape[2] // _TILE_COLUMNS if _tiled(x) and len(gain) > _LARGEST_HEAD else 1
+    pieces = x.shape[2] // TILE_COLUMNS if _tiled(x) and len(gain) > _LARGEST_HEAD else 1
     parts = b.split(x, [x.shape[-2] // pieces] * pieces, -2)
     return concatenate(
         b, [b.op("RmsNorm", [p, *weights], p.shape, epsilon=eps, axes=axes) for p in parts], -2
@@ -88,7 +88,7 @@ def rms_norm(b: Builder, x: Value, gain: Tensor, eps: float) -> Value:
 
 
 def _tiled(x: Value) -> bool:
-    return len(x.shape) == 4 and x.shape[1] == TILE_ROWS and x.shape[2] % _TILE_COLUMNS == 0
+    return len(x.shape) == 4 and x.shape[1] == TILE_ROWS and x.shape[2] % TILE_COLUMNS == 0
 
 
 @register_rule(*CONVERSIONS, "contiguous", "from_half")
