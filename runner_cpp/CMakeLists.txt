@@ -37,34 +37,43 @@ if(ANDROID)
   add_link_options(LINKER:-z,max-page-size=16384,-z,common-page-size=16384)
 endif()
 
-# Sets `out` to the sources in these folders of src.
-function(sources_in out)
-  list(TRANSFORM ARGN REPLACE ".+" "src/\\0/*.cpp")
-  file(GLOB found CONFIGURE_DEPENDS ${ARGN})
-  list(FILTER found EXCLUDE REGEX "/(chat_ids|cpu_methods|no_executorch)\\.cpp$")  # named below
-  set(${out} ${found} PARENT_SCOPE)
+# Adds the sources in these folders of src to a target. A folder compiles as one unit, in under half
+# the time of its files, so no two of them may define the same name.
+function(add_folders target)
+  foreach(folder ${ARGN})
+    file(GLOB found CONFIGURE_DEPENDS src/${folder}/*.cpp)
+    list(FILTER found EXCLUDE REGEX "/(chat_ids|cpu_methods|no_executorch)\\.cpp$")  # named below
+    string(MAKE_C_IDENTIFIER ${folder} unit)
+    set_source_files_properties(${found} PROPERTIES UNITY_GROUP ${unit})
+    target_sources(${target} PRIVATE ${found})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 endfunction()
 
+add_library(qnn_llama_base STATIC)
 if(WIN32)
-  sources_in(sources base base/os base/os/windows)
+  add_folders(qnn_llama_base base base/os base/os/windows)
 else()
-  sources_in(sources base base/os base/os/posix)
+  add_folders(qnn_llama_base base base/os base/os/posix)
 endif()
-add_library(qnn_llama_base STATIC ${sources})
 target_include_directories(qnn_llama_base PUBLIC include src)
 target_link_libraries(qnn_llama_base PUBLIC ${CMAKE_DL_LIBS})
 
-sources_in(jinja jinja)
-sources_in(sources tokenizer history prompt)
-add_library(qnn_llama_text STATIC ${sources} ${jinja})
+add_library(qnn_llama_text STATIC)
+add_folders(qnn_llama_text tokenizer history prompt jinja)
 target_link_libraries(qnn_llama_text PUBLIC qnn_llama_base)
+# GCC takes the files of a unit for headers, in which a class may have no member of a file-local type.
+set_source_files_properties(src/prompt/chat.cpp src/prompt/chat_layouts.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # A rendering takes far less than a token does, and -O3 would double the time to compile these.
-set_source_files_properties(${jinja} src/prompt/chat_layouts.cpp
-  PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+if(CMAKE_BUILD_TYPE STREQUAL Release)
+  file(GLOB jinja src/jinja/*.cpp)
+  set_source_files_properties(${jinja} src/prompt/chat_layouts.cpp PROPERTIES COMPILE_OPTIONS -Os)
+endif()
 
-sources_in(sources file engine generate masks schema schema/compile schema/strings reply openai responses session
-           readout self_test)
-add_library(qnn_llama_core STATIC ${sources})
+add_library(qnn_llama_core STATIC)
+add_folders(qnn_llama_core file engine generate masks schema schema/compile schema/strings reply
+  openai responses session readout self_test)
 target_link_libraries(qnn_llama_core PUBLIC qnn_llama_text qnn_llama_base)
 # A seed must draw the same tokens on ARM, where compilers fuse a product and a sum by default.
 set_source_files_properties(src/generate/noise.cpp src/generate/sampler.cpp
@@ -79,8 +88,8 @@ if(QNN_LLAMA_CORE_ONLY)
   return()
 endif()
 
-sources_in(sources api backend)
-add_library(qnn_llama SHARED ${sources})
+add_library(qnn_llama SHARED)
+add_folders(qnn_llama api backend)
 add_library(qnn_llama::qnn_llama ALIAS qnn_llama)
 target_include_directories(qnn_llama INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
@@ -106,8 +115,8 @@ if(QNN_LLAMA_JNI)
   add_subdirectory(android)
 endif()
 
-sources_in(sources cli)
-add_library(qnn_llama_cli OBJECT ${sources})
+add_library(qnn_llama_cli OBJECT)
+add_folders(qnn_llama_cli cli)
 target_compile_definitions(qnn_llama_cli PRIVATE QNN_LLAMA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(qnn_llama_cli PUBLIC qnn_llama qnn_llama_text qnn_llama_base)
 add_executable(qnn_llama_runner)

@@ -13,7 +13,7 @@ namespace {
 using Choice = ReplyRules::ToolChoice;
 using Content = ReplyRules::Content;
 
-constexpr int kMaxSpaces = 16;  // beside a marker
+constexpr int kMaxMarkerSpaces = 16;  // beside a marker
 
 // White space may stand around any marker, so it is no part of one.
 std::string trimmed(std::string text) {
@@ -144,7 +144,7 @@ bool ReplyMatcher::step_outside(State& s, uint8_t byte) {
     enter(s, kCallOpen);
     return calls() != nullptr;
   }
-  if (s.matched == 0 && is_space(byte)) return text || ++s.spaces <= kMaxSpaces;
+  if (s.matched == 0 && is_space(byte)) return text || ++s.spaces <= kMaxMarkerSpaces;
 
   uint8_t matching = 0;
   for (int i = 0; i < 3; ++i) {
