@@ -101,10 +101,14 @@ class _Endpoint:
         if model := own.runners_name(asked):
             added["model"] = model
         with own.queue.place(_request_line(body, added)) as job:
+
+            async def next_line() -> dict[str, Any]:
+                return own.with_served_name(await job.get())
+
             # The status waits for the runner's first line, since that may be a refusal.
             leaving = asyncio.create_task(_notice_leaving(request, job))
             try:
-                response = reply(await job.get(), job)
+                response = reply(await next_line(), next_line)
             finally:
                 leaving.cancel()
             await response(scope, receive, send)

@@ -48,6 +48,13 @@ class Served:
         own = self.file.manifest.model.name
         return own if asked == self.name != own and len(self.names) > 1 else None
 
+    def with_served_name(self, line: dict[str, Any]) -> dict[str, Any]:
+        """A line of the runner's, which knows the base model only by the name in its file."""
+        named = line.get("response", line)
+        if named.get("model") == self.file.manifest.model.name:
+            named["model"] = self.name
+        return line
+
 
 def served_files(files: Sequence[File], options: Options) -> list[Served]:
     """A file goes by its model's name or, if another has that too, by its own."""

@@ -51,6 +51,17 @@ def test_the_model_chooses_the_adapter(server, adapters_pte):
         connect(server).chat.completions.create(model="embedder", **CHAT)
 
 
+def test_a_reply_names_its_model_as_the_list_does(server):
+    client, ask = connect(server), {"model": "x", "input": "hello", "max_output_tokens": 16}
+    assert answer(send(server, CHAT))[1]["model"] == "x"
+    chunks = client.chat.completions.create(model="x", stream=True, **CHAT)
+    assert {chunk.model for chunk in chunks} == {"x"}
+    events = client.responses.create(stream=True, **ask)
+    assert {event.response.model for event in events if hasattr(event, "response")} == {"x"}
+    ranked = answer(send(server, {"query": "hello", "documents": TEXTS}, route="/v1/rerank"))
+    assert ranked[1]["model"] == "ranker"
+
+
 def test_the_official_client_and_langchain_get_the_vectors(server, embedder_pte):
     with llm.Session(embedder_pte) as session:
         expected = session.embed(TEXTS)
