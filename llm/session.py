@@ -133,7 +133,7 @@ class Session:
         for some in c_api.batches(texts):
             own = {"endpoint": "embeddings", "input": some, "encoding_format": "base64"}
             try:
-                data = self.request(request | own)["data"]
+                data = self._whole(request | own)["data"]
             except UserError as error:
                 raise _counting_from(len(rows), error) from None
             rows += (base64.b64decode(x["embedding"]) for x in data)
@@ -142,7 +142,7 @@ class Session:
     def rerank(self, query: str, documents: Sequence[str], **request: Any) -> list[dict[str, Any]]:
         """A reranker's `index` and `relevance_score` for each document, the best first."""
         own = {"endpoint": "rerank", "query": query, "documents": documents}
-        return list(self.request(request | own)["results"])
+        return list(self._whole(request | own)["results"])
 
     def request(self, body: Mapping[str, Any]) -> Any:
         """Answers any request that the server takes, given as its JSON's dict."""
@@ -278,6 +278,11 @@ class Session:
             request.ids = c_api.id_array(prompt)
             request.id_count = len(prompt)
         return request
+
+    def _whole(self, request: dict[str, Any]) -> Any:
+        if request.get("stream"):
+            raise UserError("embeddings and scores come all at once", "leave out stream")
+        return self._answer(request, None)
 
     def _answer(self, request: dict[str, Any], on_chunk: Callable[[Any], object] | None) -> Any:
         try:

@@ -155,6 +155,11 @@ def test_a_text_that_is_too_long_is_an_error_unless_it_may_be_cut(embedder, sour
         assert cosines(embedder.embed(LONG * 2, **request), ideal) > 0.999
 
 
+def test_vectors_cannot_be_streamed(embedder):
+    with pytest.raises(UserError, match="leave out stream"):
+        embedder.embed("a", stream=True)
+
+
 def test_a_long_list_is_sent_in_parts(embedder_pte):
     with llm.Session(embedder_pte, backend="sim") as session:
         vectors = session.embed([" the", " of"] * 1030)

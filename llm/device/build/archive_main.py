@@ -11,6 +11,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+PYTHONS = ("3.11", "3.12", "3.13", "3.14")  # whose compiled libraries the archive holds
+
 
 def unpacked(archive: Path) -> Path:
     folder = archive.with_name(".server-" + hashlib.sha256(archive.read_bytes()).hexdigest()[:16])
@@ -30,10 +32,10 @@ def unpacked(archive: Path) -> Path:
 
 
 def main() -> None:
-    if not (3, 11) <= sys.version_info[:2] <= (3, 14):
+    if f"{sys.version_info.major}.{sys.version_info.minor}" not in PYTHONS:
         sys.exit(
-            f"error: the server needs Python 3.11 to 3.14, and this is {sys.version.split()[0]}\n"
-            "  fix: install one, and name it in the variable PYTHON"
+            f"error: the server needs Python {PYTHONS[0]} to {PYTHONS[-1]}, and this is "
+            f"{sys.version.split()[0]}\n  fix: install one, and name it in the variable PYTHON"
         )
     archive = Path(sys.argv[0]).absolute()
     try:

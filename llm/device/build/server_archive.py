@@ -16,10 +16,10 @@ from packaging.utils import canonicalize_name
 from llm.base import console, files
 from llm.base.cache import CacheDir, scratch
 from llm.device.build import wheels
+from llm.device.build.archive_main import PYTHONS
 from llm.device.platforms import ANDROID, Platform
 from llm.errors import UserError
 
-PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 _LIBRARIES = ("msgspec", "portalocker", "psutil", "starlette", "tqdm", "uvicorn", "xxhash")
 _OWN = ("__init__.py", "errors.py", "serve.py", "artifact", "base", "runtime", "server", "spec")
 
