@@ -52,20 +52,28 @@ def lower_delta_rule(
         picks = h.join([h.tiled(x) for x in (*h.split(taps, n.taps - 1, 2), itself)], 2)
         qkv = [_convolve_tree(h, *own, picks) for own in by_head]
 
-    solver, states, outputs = _Solver(h, n, tokens), h.split(state, n.heads, 1), []
+    solver, states, reads = _Solver(h, n, tokens), h.split(state, n.heads, 1), []
     by_piece = zip(*(h.split(x, pieces, 1) for x in (ancestors, g, b, *qkv)), strict=True)
     for visible, own_g, own_b, *own in by_piece:
         qk = [h.rms_norm(x, n.key_dim**-0.5, KEY_EPS / n.key_dim) for x in own[: -n.heads]]
         q, k, v = qk[: n.key_heads], qk[n.key_heads :], h.join(own[-n.heads :], 3)
-        read, w, states = solver.solve(visible, states, q, k, v, own_g, own_b)
-        # The queries lack their factor, which only changes what the norm's epsilon is worth.
-        outputs.append([h.rms_norm(x, 1.0, rule.eps * n.key_dim) for x in solver.heads(read)])
+        read, w, after = solver.solve(visible, states, q, k, v, own_g, own_b)
+        states = solver.heads(h.flat(after))
+        reads.append(read)
 
-    heads = (h.join(own, 1) for own in zip(*outputs, strict=True))
-    output = h.join([h.reshape(x, *mixed.shape[:3], -1) for x in heads], 3)
     if taps is None:
-        return output, h.join(states, 1)
-    return output, h.join([h.flat(x) for x in (*k, w, g, b)], 3)
+        # The compiler would put off the last state, which no op reads, until the end of the shard,
+        # and spill its inputs meanwhile. It puts off a reshape too, and the bytes need none.
+        reads[-1], update = h.delayed(read, until=after), h.join(solver.heads(after), 1)
+    else:
+        update = h.join([h.flat(x) for x in (*k, w, g, b)], 3)
+
+    heads = []
+    for parts in zip(*map(solver.heads, reads), strict=True):
+        # The queries lack their factor, which only changes what the norm's epsilon is worth.
+        normed = [h.rms_norm(x, 1.0, rule.eps * n.key_dim) for x in parts]
+        heads.append(h.reshape(h.join(normed, 1), *mixed.shape[:3], -1))
+    return h.join(heads, 3), update
 
 
 def _convolve_chain(h: Halves, weight: Tensor, window: Value, x: Value) -> Value:
@@ -130,15 +138,18 @@ class _Solver:
         v: Value,
         g: Value,
         b: Value,
-    ) -> tuple[Value, Value, tuple[Value, ...]]:
-        """The output, w, and each head's state after the last row's path."""
+    ) -> tuple[Value, Value, Value]:
+        """The output, w, and the state after the last row's path."""
         h = self.h
         shares, kept = self._decays(ancestors, g, b)
-        both, keys = [h.join(pair, 1) for pair in zip(q, k, strict=True)], [*map(h.transpose, k)]
+        both = [
+            h.join(pair, 2) for pair in zip(q, k, strict=True)
+        ]  # side by side, they take one op
+        keys = [h.transpose(x) for x in k]
         of_states = self._products(self._for_each_head(both), states)
-        of_q, of_k = (h.multiply(x, kept) for x in h.split(of_states, 2, 1))
+        of_q, of_k = (h.multiply(x, kept) for x in h.split(of_states, 2, 2))
         overlaps = h.join(self._for_each_head([*map(h.matmul, both, keys)]), 3)
-        seen, written = (h.multiply(x, shares) for x in h.split(overlaps, 2, 1))
+        seen, written = (h.multiply(x, shares) for x in h.split(overlaps, 2, 2))
         w = h.subtract(v, of_k)
         if self._corners:
             w = self._times(self._inverse(written), w)
@@ -147,7 +158,7 @@ class _Solver:
         all_keys = h.join(self._for_each_head([*map(h.across, keys)]), 3)
         added = self._times(h.multiply(all_keys, h.last_row(shares)), w)
         left = h.multiply(h.join([*map(h.across, states)], 3), h.last_row(kept))
-        return output, w, self.heads(h.flat(h.add(left, added)))
+        return output, w, h.add(left, added)
 
     def _decays(self, ancestors: Value, g: Value, b: Value) -> tuple[Value, Value]:
         """How much each token sees of another's change, and of the state before the piece."""

@@ -90,6 +90,10 @@ class Halves:
         normed = self.op("RmsNorm", [rows, *weights], rows.shape, epsilon=eps, axes=[3])
         return self.reshape(normed, *x.shape)
 
+    def delayed(self, x: Value, until: Value) -> Value:
+        """`x` as it is, but only once `until` is computed. The two have the same channels."""
+        return self.minimum(x, self.maximum(self.last_row(until), torch.finfo(torch.half).max))
+
     def tiled(self, x: Value) -> Value:
         """The same rows in a column of HTP's tiles, so that each 32 neighbours fill one."""
         return self.reshape(x, *tiled_shape(math.prod(x.shape[:3])), x.shape[3])

@@ -113,7 +113,7 @@ def _on_the_emulator(
         outputs = {f"{state.buffer(layer)}@{first + _CHUNK}": segment.outputs["next"]}
         segments.append(replace(segment, inputs=inputs, outputs=outputs))
     run_trials(model.name, soc, [Trial(segments, buffers)])
-    return buffers[f"{state.buffer(layer)}@{TOKENS}"]
+    return buffers[f"{state.buffer(layer)}@{TOKENS}"].reshape(start.shape)
 
 
 def _worst_head(ideal: Tensor, state: Tensor) -> float:
