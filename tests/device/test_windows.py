@@ -23,7 +23,7 @@ from wine import compile_for_windows, started_wine, windows_bundle, windows_path
 pytestmark = pytest.mark.slow
 
 GREEDY = ["--temperature", 0, "--max-tokens", 8, "--repetition-penalty", 1.5]
-PROGRAMS = ROOT / "tests/support/windows"
+PROGRAMS = ROOT / "tests/support/stand_ins/windows"
 PART_OF_WINDOWS = re.compile(
     r"api-ms-win-[\w-]+|kernel32|advapi32|shell32|shlwapi|version|wer|ntdll|ucrtbase"
 )

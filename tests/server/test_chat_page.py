@@ -58,7 +58,7 @@ class Page:
 @contextlib.contextmanager
 def scripted(folder):
     """Yields the server, which keeps each request in `folder`/requests."""
-    runner = Path(__file__).parents[1] / "support/echo_runner.py"
+    runner = Path(__file__).parents[1] / "support/stand_ins/echo_runner.py"
     script(folder / "qnn_llama_runner", f'exec {sys.executable} -S "{runner}" "{folder}/requests"')
     start = f"import pathlib, llm.serve; llm.serve.main(bundle=pathlib.Path('{folder}'))"
     command = [sys.executable, "-c", start, GOLDEN / "format2.pte", "--port=0"]

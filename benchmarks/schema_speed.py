@@ -1,6 +1,6 @@
 """What a constraint costs at a real vocabulary, on one thread, in CPU time.
 
-python tests/support/bench_schemas.py TOKENIZER [SCHEMAS.jsonl]
+PYTHONPATH=tests/support python benchmarks/schema_speed.py TOKENIZER [SCHEMAS.jsonl]
 
 Each line of the file has a `schema`, and `tests` with `data` and whether that is `valid`, as in
 JSONSchemaBench's MaskBench. With it, this also says how much of those schemas is enforced.

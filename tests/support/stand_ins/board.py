@@ -1,5 +1,5 @@
 """An ARM board under qemu: the runner that llm.deploy builds, Qualcomm's real libQnnSystem.so, and
-the stand-ins of tests/support/arm for the NPU and FastRPC."""
+the stand-ins of tests/support/stand_ins/arm for the NPU and FastRPC."""
 
 import os
 import shlex

@@ -1,6 +1,6 @@
 """Encoding speed of the runner's tokenizer and of `tokenizers`, each on one thread, in CPU time.
 
-python tests/support/bench_tokenizer.py TEXT_FILE TOKENIZER [TOKENIZER...]
+PYTHONPATH=tests/support python benchmarks/tokenizer_speed.py TEXT_FILE TOKENIZER [TOKENIZER...]
 """
 
 import os
