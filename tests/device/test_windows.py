@@ -148,13 +148,14 @@ def test_ctrl_c_ends_the_turn_and_keeps_the_conversation(wine, bundle, tmp_path)
     assert turns(GOLDEN / "format1.pte", *restore)[0]["cached_tokens"] > 2
 
 
-def test_a_closed_pipe_ends_it_quietly(wine, bundle):
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_closed_pipe_ends_it_quietly(wine, bundle, loaded):
     flags = ["--model", GOLDEN / "format2.pte", "--request", "-", "--json", "--heartbeat", 20]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with wine.start(bundle / "qnn_llama_runner.exe", *flags, **pipes) as process:
         try:
-            # Wine's own TerminateProcess can deadlock while another thread loads a library.
-            assert any(b"loaded in" in line for line in process.stderr)
+            if loaded:
+                assert any(b"loaded in" in line for line in process.stderr)
             process.stdout.close()
             assert process.wait(60) == 141 and b"error" not in process.stderr.read()
         finally:
