@@ -183,7 +183,7 @@ def test_a_failure_in_a_stream_is_its_next_event():
         job = Job(b"")
         job.put(ApiError(503, "the runner ended"))
         first = {"type": "response.created", "sequence_number": 0}
-        return [block async for block in reply(first, job).body_iterator]
+        return [block async for block in reply(first, job.get).body_iterator]
 
     name, data = asyncio.run(body())[-1].strip().split("\n")
     event = EVENT.validate_json(data.removeprefix("data: "), strict=True)
