@@ -37,6 +37,7 @@ _COMPILER_PER_GRAPH = 0.6
 _COMPILER_PER_BYTE = 3.0  # and this many for each byte of the graph's stored weights
 _COMPILER_PER_SCORE = 4.0  # of attention
 _COMPILER_PER_HEAD = 10.0
+_COMPILER_PER_RECURRENCE = 30e3  # for each token of a graph, and each head of a recurrent layer
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,12 @@ def make_plan(config: ModelConfig, settings: Settings, target: Target) -> Plan:
             weights / config.layers * (_COMPILER_PER_WEIGHT + graphs * _COMPILER_PER_GRAPH)
         )
         for_scores = config.heads * sum(map(math.prod, settings.steps)) * _COMPILER_PER_SCORE
-        return [int(for_weights + for_scores + graphs * n * _COMPILER_PER_BYTE) for n in layers]
+        costs = [for_weights + for_scores + graphs * n * _COMPILER_PER_BYTE for n in layers]
+        if config.recurrence:
+            rows = config.recurrence.heads * sum(tokens for tokens, _ in settings.steps)
+            for i in config.recurrent_layers:
+                costs[i] += rows * _COMPILER_PER_RECURRENCE
+        return [*map(int, costs)]
 
     def compiler_bytes(count: int, graphs: float = graphs) -> float:
         costs = to_compile(graphs)
