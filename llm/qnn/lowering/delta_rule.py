@@ -142,9 +142,8 @@ class _Solver:
         """The output, w, and the state after the last row's path."""
         h = self.h
         shares, kept = self._decays(ancestors, g, b)
-        both = [
-            h.join(pair, 2) for pair in zip(q, k, strict=True)
-        ]  # side by side, they take one op
+        # One above the other, they would take two products, and the queries' would be put off.
+        both = [h.join(pair, 2) for pair in zip(q, k, strict=True)]
         keys = [h.transpose(x) for x in k]
         of_states = self._products(self._for_each_head(both), states)
         of_q, of_k = (h.multiply(x, kept) for x in h.split(of_states, 2, 2))
